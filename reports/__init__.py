@@ -1,0 +1,1 @@
+"""The result record, its store, and everything that is computed from stored runs. Never imports torch."""

@@ -1,0 +1,65 @@
+"""A case: a name, and a lazy way to build a module with its inputs."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+Inputs = tuple[Any, ...]
+# Called with the backend's and the float model's flat outputs, one list per sample.
+Scorer = Callable[[list[list[Any]], list[list[Any]]], Mapping[str, float]]
+
+ZERO_OUTPUT = "zero_output"  # the tag of a case whose right answer is all zeros by design
+
+
+class Unavailable(Exception):
+    """Raised by a case's `build` when this machine lacks a package or a download. The verdict is `unsupported`."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A built case.
+
+    The samples run in order on one loaded program, so mutated buffers carry over. The first is the export example.
+    Quantizers calibrate on `calibration`, or on the samples if it is empty.
+    """
+
+    module: torch.nn.Module
+    samples: Sequence[Inputs]
+    _: KW_ONLY
+    dynamic_shapes: Any = None
+    calibration: Sequence[Inputs] = ()
+    score: Scorer | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    """`build` runs in a worker, with torch's global generator seeded from the run's seed and `id`."""
+
+    id: str
+    build: Callable[[], Subject]
+    _: KW_ONLY
+    ops: tuple[str, ...] = ()  # short names of the ATen operators that it is about, for --et-op and the tables
+    tags: frozenset[str] = frozenset()
+    smoke: bool = True
+    timeout: float | None = None  # seconds, for a case that needs more than the flow's limit
+
+
+class Cases:
+    """Several cases under one name in a collected file. They are listed when pytest collects, not at import."""
+
+    def __init__(self, source: Callable[[], Iterable[Case]]) -> None:
+        self._source = source
+
+    def __iter__(self) -> Iterator[Case]:
+        return iter(self._source())
+
+
+def case_seed(seed: int, case_id: str) -> int:
+    """The same on every flow, machine and run order."""
+    return int.from_bytes(hashlib.sha256(f"{seed}:{case_id}".encode()).digest()[:4], "little")
