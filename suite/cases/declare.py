@@ -1,0 +1,176 @@
+"""`@cases`: one function and a few lists of values give many cases, each with a stable id."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from etsuite.cases.calls import Call
+from etsuite.cases.case import Case, Cases
+from etsuite.cases.operands import dynamic
+
+Row = tuple[int, ...]  # which value each parameter takes
+_LABEL = re.compile(r"[\w.=+-]+")  # what a shell, a node id and -k all take
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One way to vary any call. `change` returns None for a call that it does not apply to."""
+
+    label: str
+    change: Callable[[Call], Call | None]
+
+    def __and__(self, other: Axis) -> Axis:
+        return Axis(f"{self.label}-{other.label}", lambda call: (first := self.change(call)) and other.change(first))
+
+
+def cases(
+    *,
+    op: str | Sequence[str] = (),
+    name: str | None = None,
+    vary: Sequence[Axis] = (),
+    cross: Sequence[Axis] = (),
+    pairs: bool = True,
+    tags: Sequence[str] = (),
+    smoke: bool | Container[str] = True,
+    **parameters: Sequence[Any] | Mapping[str, Any],
+) -> Callable[[Callable[..., Call | None]], Cases]:
+    """Turns a function that returns `call(...)`, or None to leave a combination out, into cases.
+
+    Each parameter is a list of values, or a dict from label to value. The first values make the plain case. Then come
+    each other value alone and, with `pairs`, enough combinations that every two values meet. The axes in `vary` are
+    applied to the plain case; those in `cross` meet every value. `smoke` is all, none, or the ids in the smoke tier.
+    """
+    ops = (op,) if isinstance(op, str) else tuple(op)
+    if isinstance(tags, str) or not all(tag.isidentifier() for tag in tags):
+        raise ValueError(f"tags={tags!r} must be a list of identifiers, since they become pytest marks")
+    for argument, axes in (("vary", vary), ("cross", cross)):
+        if not isinstance(axes, Sequence) or not all(isinstance(axis, Axis) for axis in axes):
+            raise TypeError(f"{argument} must be a list of Axis objects")
+    for key, values in parameters.items():
+        if isinstance(values, str) or not isinstance(values, Sequence | Mapping) or not values:
+            raise TypeError(f"{key}={values!r} must be a non-empty list of values, or a dict from label to value")
+
+    def declare(function: Callable[..., Call | None]) -> Cases:
+        stem = name or function.__name__.strip("_")
+        if not _LABEL.fullmatch(stem):
+            raise ValueError(f"name={stem!r} may hold only letters, digits and _.=+-")
+        try:
+            inspect.signature(function).bind(**parameters)
+        except TypeError as error:
+            raise TypeError(f"{stem}() does not match the parameters of @cases: {error}") from None
+        grid = _Grid(stem, function, parameters, cross)
+
+        def listed() -> Iterator[Case]:
+            seen = set()
+            for label, call in grid.calls(vary, pairs):
+                case_id = f"{stem}[{label}]"
+                if case_id in seen or not _LABEL.fullmatch(label):
+                    raise ValueError(f"{case_id}: a label must be unique and hold only letters, digits and _.=+-")
+                seen.add(case_id)
+                call = call.tagged(*tags) if tags else call
+                yield Case(
+                    case_id,
+                    call.build,
+                    ops=tuple(dict.fromkeys((*ops, *call.extra_ops))),
+                    tags=call.tags,
+                    smoke=smoke if isinstance(smoke, bool) else case_id in smoke,
+                )
+
+        return Cases(listed)
+
+    return declare
+
+
+class _Grid:
+    """The combinations of one declaration. The axes that are crossed act as a last parameter."""
+
+    def __init__(
+        self,
+        stem: str,
+        function: Callable[..., Call | None],
+        parameters: Mapping[str, Sequence[Any] | Mapping[str, Any]],
+        cross: Sequence[Axis],
+    ) -> None:
+        self.stem, self.function, self.cross = stem, function, cross
+        self.values = {key: list(v.values() if isinstance(v, Mapping) else v) for key, v in parameters.items()}
+        self.labels = [
+            list(values) if isinstance(values, Mapping) else [_label(key, value) for value in values]
+            for key, values in parameters.items()
+        ] + [["", *(axis.label for axis in cross)]]
+        self.plain_label = "-".join(next(iter(v)) for v in parameters.values() if isinstance(v, Mapping))
+        self.plain: Row = (0,) * len(self.labels)
+
+    def calls(self, vary: Sequence[Axis], pairs: bool) -> Iterator[tuple[str, Call]]:
+        plain = self._call(self.plain)
+        if plain is None:
+            raise ValueError(f"{self.stem}() returned None for the first value of every parameter")
+        shape = show_shape(plain.tensors[0].shape) if plain.tensors else "plain"
+        yield self.plain_label or shape, plain
+        for row in self._rows(pairs):
+            if call := self._call(row):
+                yield "-".join(labels[at] for labels, at in zip(self.labels, row, strict=True) if at), call
+        for axis in vary:
+            if (varied := axis.change(plain)) is None:
+                raise ValueError(f"vary: {axis.label} does not apply to the plain case of {self.stem}")
+            yield axis.label, varied
+
+    def _call(self, row: Row) -> Call | None:
+        call = self.function(**{key: values[at] for (key, values), at in zip(self.values.items(), row, strict=False)})
+        if call is not None and not isinstance(call, Call):
+            raise TypeError(f"{self.stem}() must return call(...) or None, not {type(call).__name__}")
+        return self.cross[row[-1] - 1].change(call) if call and row[-1] else call
+
+    def _rows(self, pairs: bool) -> Iterator[Row]:
+        """Each value alone, which names the cause of a failure; then a greedy cover of the pairs."""
+        changes = [(column, at) for column, labels in enumerate(self.labels) for at in range(1, len(labels))]
+        for change in changes:
+            yield _with(self.plain, change)
+        crossed = len(self.labels) - 1
+        wanted = [(a, b) for a, b in itertools.combinations(changes, 2) if a[0] != b[0] and (pairs or b[0] == crossed)]
+        missing = set(wanted)
+        for pair in wanted:
+            if pair not in missing or self._call(row := _with(self.plain, *pair)) is None:
+                continue
+            chosen = list(pair)
+            for change in changes if pairs else ():
+                if row[change[0]] or not any((min(change, c), max(change, c)) in missing for c in chosen):
+                    continue
+                if self._call(wider := _with(row, change)):
+                    row = wider
+                    chosen.append(change)
+            missing.difference_update(itertools.combinations(sorted(chosen), 2))
+            yield row
+
+
+def _with(row: Row, *changes: tuple[int, int]) -> Row:
+    changed = dict(changes)
+    return tuple(changed.get(column, at) for column, at in enumerate(row))
+
+
+def show_shape(shape: Sequence[int | dynamic]) -> str:
+    return "x".join(size.name if isinstance(size, dynamic) else str(size) for size in shape) or "rank0"
+
+
+def _label(key: str, value: Any) -> str:
+    if key == "shape":
+        return show_shape(value)
+    if key == "dtype":
+        return _show(key, value)
+    return key if value is True else f"{key}={_show(key, value)}"
+
+
+def _show(key: str, value: Any) -> str:
+    if isinstance(value, list | tuple):
+        # A trailing x tells a one-element list from its element.
+        return "x".join(_show(key, item) for item in value) + "x" * (len(value) == 1) or "empty"
+    if isinstance(value, dynamic):
+        return value.name
+    text = str(value).removeprefix("torch.")
+    if not _LABEL.fullmatch(text):
+        raise ValueError(f"{key}: {value!r} has no readable label; pass a dict from label to value")
+    return text
