@@ -1,0 +1,221 @@
+"""Group failures by cause, and say whose fault each is.
+
+Errors share a cause when their messages are the same but for numbers and names. Wrong numbers have no telling message,
+so they are grouped by the operator or axis that best sets them apart from the cases that were right.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from .record import FAILING, Result
+from .text import clip, count, first_line, some, verdict_at
+
+WRONG_NUMBERS = frozenset({"imprecise", "mismatch", "quant_loss"})
+_JUDGED = WRONG_NUMBERS | {"pass", "fallback"}
+_PORTABLE_FLOW = "portable"
+_NOT_AN_AXIS = frozenset({"float32", "smoke", "full"})
+_AXIS_CONTRAST = 2  # cases on an axis must fail this many times as often as the others, for it to be blamed
+_WHOLE_FLOW_OPERATORS = 20  # with this many operators wrong, and most cases, the fault is in none of them
+_SIGNATURE_LENGTH = 100  # further on, messages tend to quote the graph
+
+_PARTICULARS = [
+    (re.compile(pattern), placeholder)
+    for pattern, placeholder in [
+        (r"(?:[A-Za-z]:)?(?:[/\\][\w.+-]+){2,}", "_"),  # paths
+        (r"\b0x[0-9a-fA-F]+\b|\b[0-9a-f]{12,}\b", "_"),  # addresses and hashes
+        (r"(?<!\w)'[^']*'|\"[^\"]*\"|`[^`]*`", "_"),  # quoted names
+        (r"\b(?:aten|torch|executorch|prims?|tosa|dim_order_ops|quantized_decomposed)(?:::|[._])[\w.:]*\w", "_"),
+        (r"\b(?:b?float|u?int|fp|bf|complex)\d+(?:_t)?\b|\b(?:Half|BFloat16|Float|Double|Long|Int|Short)\b", "_"),
+        (r"\b(?:Char|Byte|[Bb]ool)\b", "_"),
+        (r"%[\w.]+|\b[a-z]\w*_\d+\b|\b[su]\d+\b", "_"),  # graph nodes and symbols
+        (r"(?<![A-Za-z])[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?|-?\b(?:inf|nan)\b", "_"),
+        (r"[\[(][_,\s]*[\])]|_(?:\s*[,x]\s*_)+", "_"),  # shapes of any rank
+        (r"_+", "_"),
+    ]
+]
+
+Trait = tuple[str, str]  # ("operator", "gelu"), ("axis", "float16"), ("message", its signature), ("flow", its name)
+
+
+@dataclass
+class Cause:
+    verdict: str
+    stage: str
+    fault: str  # "case", "export", "quantizer", "backend", "portable kernel", "etsuite", or empty for not_run
+    trait: Trait
+    results: list[Result]
+
+    @cached_property
+    def flows(self) -> list[str]:
+        return sorted({result.flow for result in self.results})
+
+    @cached_property
+    def operators(self) -> list[str]:
+        return _commonest_first(op for result in self.results for op in result.about)
+
+    @cached_property
+    def axes(self) -> list[str]:
+        """The axes that every one of the failures is on."""
+        return sorted(set.intersection(*(set(result.tags) for result in self.results)) - _NOT_AN_AXIS)
+
+    @cached_property
+    def example(self) -> Result:
+        """The plainest of the failures: the one to start from."""
+        return min(self.results, key=lambda r: (len(r.about), len(r.tags), len(r.case), r.key))
+
+    @cached_property
+    def title(self) -> str:
+        kind, name = self.trait
+        total = len(self.results)
+        axes = " and ".join(self.axes)
+        on_axes = f"all {total:,} are {axes}" if total > 1 else axes
+        operators = some(self.operators)
+        if kind == "axis":
+            text = f"{on_axes} ({operators})" if operators else on_axes
+        elif kind == "operator":
+            text = f"{name} ({on_axes})" if axes else name
+        elif kind == "flow":
+            text = f"most of what the flow runs, over {count(len(self.operators), 'operator')}"
+        else:
+            shared = "; ".join(filter(None, [operators, on_axes if axes else ""]))
+            text = clip(first_line(self.example.message), 200) or "no message"
+            text += f" ({shared})" if shared else ""
+        return first_line(text)
+
+    @property
+    def label(self) -> str:
+        return verdict_at(self.verdict, self.stage) + (f", {self.fault}" if self.fault else "")
+
+    def as_dict(self) -> dict[str, object]:
+        return {
+            "verdict": self.verdict,
+            "stage": self.stage,
+            "fault": self.fault,
+            "title": self.title,
+            "count": len(self.results),
+            "flows": self.flows,
+            "command": self.example.command,
+            "cases": [{"flow": result.flow, "case": result.case} for result in self.results],
+        }
+
+
+def group_causes(failures: Iterable[Result], among: Sequence[Result]) -> list[Cause]:
+    """The causes of `failures`, largest first. `among` is their whole run: what passed shows what is not to blame."""
+    on_portable = {r.case: r for r in among if r.flow == _PORTABLE_FLOW and r.verdict in FAILING}
+    judged = defaultdict(list)
+    for result in among:
+        if result.verdict in _JUDGED:
+            judged[result.flow].append(result)
+
+    groups: dict[tuple[str, str, str, Trait], list[Result]] = defaultdict(list)
+    wrong = defaultdict(list)
+    for result in failures:
+        fault = whose_fault(result, on_portable.get(result.case))
+        if result.verdict in WRONG_NUMBERS:
+            wrong[result.flow, result.verdict, result.stage, fault].append(result)
+        else:
+            groups[result.verdict, result.stage, fault, ("message", signature(result.message))].append(result)
+    for (flow, verdict, stage, fault), results in wrong.items():
+        # A case that the backend took says nothing for a portable kernel, and the reverse.
+        delegated = {bool(result.delegates) for result in results}
+        right = [r for r in judged[flow] if r.verdict not in WRONG_NUMBERS and bool(r.delegates) in delegated]
+        for trait, members in _explain(results, right):
+            groups[verdict, stage, fault, trait] += members
+
+    causes = [Cause(*key, results) for key, results in groups.items()]
+    return sorted(causes, key=lambda c: (-len(c.results), c.verdict, c.stage, c.fault, c.trait))
+
+
+def whose_fault(result: Result, on_portable: Result | None = None) -> str:
+    """`on_portable` is the same case's failure with no backend at all, if the run has one."""
+    if result.suite_fault:
+        return "etsuite"
+    if result.verdict == "not_run":
+        return ""
+    if result.stage == "export":
+        return "export"
+    if result.verdict == "invalid" or result.stage in ("build", "reference"):
+        return "case"
+    if result.verdict == "quant_loss" or result.stage == "quantize":
+        return "quantizer"
+
+    without_backend = result.flow == _PORTABLE_FLOW or (
+        on_portable is not None
+        and (on_portable.verdict, on_portable.stage) == (result.verdict, result.stage)
+        and (result.verdict in WRONG_NUMBERS or signature(on_portable.message) == signature(result.message))
+    )
+    if result.stage in ("lower", "serialize"):
+        return "export" if without_backend else "backend"
+    if result.stage not in ("run", "compare") or result.evidence not in ("runtime", "none"):
+        return "backend"
+    if result.delegates:
+        return "portable kernel" if without_backend and result.cpu_ops and not result.credited else "backend"
+    # A worker that died may not have reported its delegates: zero then proves nothing.
+    counted = result.verdict not in ("crash", "timeout") or result.cpu_ops
+    return "portable kernel" if counted or without_backend else "backend"
+
+
+@lru_cache(maxsize=4096)
+def signature(message: str) -> str:
+    """A message without its particulars: numbers, shapes, dtypes, names, paths and addresses."""
+    text = first_line(message)[: 5 * _SIGNATURE_LENGTH]
+    for pattern, placeholder in _PARTICULARS:
+        text = pattern.sub(placeholder, text)
+    return " ".join(text.split())[:_SIGNATURE_LENGTH]
+
+
+def _traits(result: Result) -> set[Trait]:
+    return {("operator", op) for op in result.about} | {("axis", t) for t in result.tags if t not in _NOT_AN_AXIS}
+
+
+def _explain(wrong: list[Result], right: list[Result]) -> Iterator[tuple[Trait, list[Result]]]:
+    """Cover one flow's wrong results with few traits, taking first the one that holds most of them and fewest right."""
+    if len(wrong) > len(right) and _spread_over_plain_cases(wrong):
+        yield ("flow", wrong[0].flow), wrong
+        return
+
+    left = dict(enumerate(wrong))
+    holders: dict[Trait, set[int]] = defaultdict(set)
+    for index, result in left.items():
+        for trait in _traits(result):
+            holders[trait].add(index)
+    innocent = Counter(trait for result in right for trait in _traits(result))
+
+    def strength(trait: Trait) -> float:
+        guilty = len(holders[trait])
+        rate = guilty / (guilty + innocent[trait])
+        if trait[0] == "axis":
+            others = len(left) - guilty
+            rate_elsewhere = others / max(others + len(right) - innocent[trait], 1)
+            if guilty < 2 or rate < min(_AXIS_CONTRAST * rate_elsewhere, 1):
+                return 0
+        return guilty * rate
+
+    while holders:
+        # On a tie the operator is blamed: it is the narrower claim.
+        best = max(holders, key=lambda trait: (strength(trait), trait))
+        if not strength(best):
+            break
+        members = sorted(holders[best])
+        yield best, [left[index] for index in members]
+        for index in members:
+            for trait in _traits(left.pop(index)):
+                holders[trait].discard(index)
+                if not holders[trait]:
+                    del holders[trait]
+
+    for result in left.values():
+        yield ("message", signature(result.message)), [result]
+
+
+def _spread_over_plain_cases(wrong: list[Result]) -> bool:
+    plain = (result for result in wrong if _NOT_AN_AXIS.issuperset(result.tags))
+    return len({op for result in plain for op in result.about}) >= _WHOLE_FLOW_OPERATORS
+
+
+def _commonest_first(names: Iterable[str]) -> list[str]:
+    counts = Counter(names)
+    return sorted(counts, key=lambda name: (-counts[name], name))
