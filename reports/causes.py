@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from .record import FAILING, Result
-from .text import clip, count, first_line, some, verdict_at
+from .text import clip, first_line, some, verdict_at
 
 WRONG_NUMBERS = frozenset({"imprecise", "mismatch", "quant_loss"})
 _JUDGED = WRONG_NUMBERS | {"pass", "fallback"}
@@ -21,6 +21,7 @@ _AXIS_CONTRAST = 2  # cases on an axis must fail this many times as often as the
 _WHOLE_FLOW_OPERATORS = 20  # with this many operators wrong, and most cases, the fault is in none of them
 _SIGNATURE_LENGTH = 100  # further on, messages tend to quote the graph
 
+_FOLDERS = re.compile(r"(?<![\w:/])(?:/[\w.+-]+)+/")
 _PARTICULARS = [
     (re.compile(pattern), placeholder)
     for pattern, placeholder in [
@@ -64,26 +65,32 @@ class Cause:
     @cached_property
     def example(self) -> Result:
         """The plainest of the failures: the one to start from."""
-        return min(self.results, key=lambda r: (len(r.about), len(r.tags), len(r.case), r.key))
+        return min(self.results, key=lambda r: (len(r.about), len(r.tags), len(r.case), r.case, r.flow))
 
     @cached_property
     def title(self) -> str:
-        kind, name = self.trait
         total = len(self.results)
-        axes = " and ".join(self.axes)
-        on_axes = f"all {total:,} are {axes}" if total > 1 else axes
-        operators = some(self.operators)
+        return self._in_words(f"all {total:,} are " if total > 1 else "")
+
+    @property
+    def reason(self) -> str:
+        """For a file that is kept: with no count that would go stale, and no folder of this machine."""
+        text = _FOLDERS.sub("", self._in_words(""))
+        return f"{self.fault}: {text}" if self.verdict in FAILING else text
+
+    def _in_words(self, all_are: str) -> str:
+        kind, name = self.trait
+        axes = all_are + " and ".join(self.axes) if self.axes else ""
         if kind == "axis":
-            text = f"{on_axes} ({operators})" if operators else on_axes
+            text, detail = axes, [some(self.operators)]
         elif kind == "operator":
-            text = f"{name} ({on_axes})" if axes else name
+            text, detail = name, [axes]
         elif kind == "flow":
-            text = f"most of what the flow runs, over {count(len(self.operators), 'operator')}"
+            text, detail = "most of what the flow runs", [some(self.operators)]
         else:
-            shared = "; ".join(filter(None, [operators, on_axes if axes else ""]))
-            text = clip(first_line(self.example.message), 200) or "no message"
-            text += f" ({shared})" if shared else ""
-        return first_line(text)
+            text, detail = clip(first_line(self.example.message), 200) or "no message", [some(self.operators), axes]
+        details = "; ".join(filter(None, detail))
+        return first_line(f"{text} ({details})" if details else text)
 
     @property
     def label(self) -> str:
@@ -200,6 +207,10 @@ def _explain(wrong: list[Result], right: list[Result]) -> Iterator[tuple[Trait, 
         if not strength(best):
             break
         members = sorted(holders[best])
+        if best[0] == "axis":
+            # An operator that is mostly wrong off the axis too explains its own cases better.
+            broken = {t for t in holders if t[0] == "operator" and len(holders[t] - holders[best]) > innocent[t]}
+            members = [index for index in members if not broken & _traits(left[index])] or members
         yield best, [left[index] for index in members]
         for index in members:
             for trait in _traits(left.pop(index)):

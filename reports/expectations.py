@@ -16,8 +16,8 @@ from .record import FAILING, VERDICTS, ReportError, Result
 from .store import INFO_FILE, RESULTS_FILE, load_run
 from .text import first_line
 
-_EXECUTION_STAGES = ("run", "compare")
-_ENTRY_HEADER = re.compile(r"""^[ \t]*\[\[\s*["']?expect["']?\s*\]\]""", re.MULTILINE)
+EXECUTION_STAGES = ("run", "compare")
+ENTRY_HEADER = re.compile(r"""^[ \t]*\[\[\s*["']?expect["']?\s*\]\]""", re.MULTILINE)
 
 
 class _Table(msgspec.Struct, forbid_unknown_fields=True):
@@ -49,7 +49,7 @@ class Entry:
 
     @property
     def needs_execution(self) -> bool:
-        return self.verdict in FAILING and self.stage in _EXECUTION_STAGES
+        return self.verdict in FAILING and self.stage in EXECUTION_STAGES
 
     def holds_for(self, version: Version | None) -> bool:
         return self.versions is None or version in self.versions
@@ -122,7 +122,7 @@ def parse_entries(text: str, path: Path) -> list[Entry]:
         raise ReportError(f"{path}:{line}: not valid TOML: {error}. Mend that line.") from None
 
     tables = document.pop("expect", [])
-    starts = [text.count("\n", 0, header.start()) + 1 for header in _ENTRY_HEADER.finditer(text)]
+    starts = [text.count("\n", 0, header.start()) + 1 for header in ENTRY_HEADER.finditer(text)]
     lines = text.split("\n")
     if document or not isinstance(tables, list) or len(tables) != len(starts):
         key = next(iter(document), "expect")

@@ -73,6 +73,8 @@ class Table:
 def _number(value: float | None) -> str:
     if value is None:
         return ""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     if isinstance(value, int) or abs(value) >= 1000:
         return f"{value:,.0f}" if abs(value) < 1e12 else f"{value:.3g}"
     # A cosine says what it has to say in its last digits.

@@ -80,12 +80,16 @@ def save_run(run: Run) -> None:
     replace_file(run.folder / INFO_FILE, [_info_bytes(run.info)])
 
 
-def load_run(folder: Path) -> Run:
-    """Read a run, finished or not. A planned case that has no line is `not_run`."""
+def load_run(folder: Path, *, lean: bool = False) -> Run:
+    """Read a run, finished or not. A planned case that has no line is `not_run`.
+
+    `lean` leaves out the bulky fields that no report shows: `ops`, `stage_seconds`, `input_quant` and `output_quant`.
+    """
     folder = Path(folder)
     run = Run(folder, load_info(folder), [])
     with _gc_paused():
-        run.results = _latest(_read_results(folder / RESULTS_FILE, run.warnings))
+        results = _read_results(folder / RESULTS_FILE, run.warnings)
+        run.results = _latest(map(_lean, results) if lean else results)
         run.results += _unreached(run.info, run.results)
     unreached = sum(result.verdict == "not_run" for result in run.results)
     if unreached or not run.info.complete:
@@ -185,6 +189,11 @@ def _read_results(path: Path, warnings: list[str]) -> Iterator[Result]:
                 if line.endswith(b"\n"):
                     raise ReportError(f"{path}:{number}: not a result: {error}. Mend or delete that line.") from None
                 warnings.append(f"{path}:{number}: the last line is cut off, and was left out")
+
+
+def _lean(result: Result) -> Result:
+    result.ops, result.stage_seconds, result.input_quant, result.output_quant = [], {}, [], []
+    return result
 
 
 def _error_line(data: bytes, error: Exception) -> int:

@@ -112,9 +112,11 @@ def as_table(frame: pd.DataFrame) -> Table:
     return Table(list(frame.columns), cells.to_numpy().tolist())
 
 
+MAKERS = {"verdicts": verdict_counts, "operators": operator_matrix, "accuracy": accuracy, "delegation": delegation}
+
+
 def all_tables(run: Run) -> dict[str, Table]:
-    makers = [verdict_counts, operator_matrix, accuracy, delegation]
-    return {name: as_table(make(run)) for name, make in zip(TITLES, makers, strict=True)}
+    return {name: as_table(make(run)) for name, make in MAKERS.items()}
 
 
 def new_and_known(run: Run) -> tuple[list[Cause], list[Cause]]:
@@ -151,21 +153,29 @@ def changes(run: Run) -> dict[str, Table]:
     }
 
 
-def markdown_summary(run: Run, limit: int | None = None) -> str:
-    """Causes and per-flow tables, with at most `limit` rows each."""
+def summary_sections(run: Run) -> dict[str, Table]:
+    """Causes, changes and the per-flow tables, by heading."""
     new, known = new_and_known(run)
-    sections = {f"New failures: {tally(new)}": cause_table(new), **changes(run)}
-    sections[f"Known failures: {tally(known)}"] = cause_table(known)
-    sections[TITLES["verdicts"]] = as_table(verdict_counts(run))
-    sections[TITLES["delegation"]] = as_table(delegation(run))
-    parts = [f"**{markdown(line)}**\n" for line in alarms(run)]
-    parts += [f"## {title}\n\n{table.markdown(limit)}" for title, table in sections.items() if table.rows]
-    return "\n".join(parts)
+    return {
+        f"New failures: {tally(new)}": cause_table(new),
+        **changes(run),
+        f"Known failures: {tally(known)}": cause_table(known),
+        TITLES["verdicts"]: as_table(verdict_counts(run)),
+        TITLES["delegation"]: as_table(delegation(run)),
+    }
+
+
+def markdown_alarms(run: Run) -> list[str]:
+    return [f"**{markdown(line)}**\n" for line in alarms(run)]
+
+
+def markdown_sections(sections: dict[str, Table], limit: int | None = None) -> list[str]:
+    return [(title and f"## {title}\n\n") + table.markdown(limit) for title, table in sections.items() if table.rows]
 
 
 def write_tables(run: Run) -> list[Path]:
     """Write summary.md, and each table as Markdown and CSV, into the run's folder."""
-    files = {"summary.md": markdown_summary(run)}
+    files = {"summary.md": "\n".join(markdown_alarms(run) + markdown_sections(summary_sections(run)))}
     for name, table in all_tables(run).items():
         files[f"{name}.md"] = f"## {TITLES[name]}\n\n{table.markdown()}"
         files[f"{name}.csv"] = table.csv()

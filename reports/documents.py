@@ -1,0 +1,96 @@
+"""A whole run, or one of its tables, as text, Markdown or JSON."""
+
+from collections import Counter
+
+from . import tables
+from .diff import Diff
+from .layout import Table
+from .store import Run
+from .text import markdown
+
+_ROW_LIMITS = (None, 1000, 300, 100, 30, 10, 3, 0)
+_TEXT_ROWS = 20
+_RESULT_FIELDS = [
+    "case", "flow", "verdict", "stage", "expected", "evidence", "message", "known", "snr_db", "cosine", "max_error",
+    "mean_error", "bound_ratio", "delegates", "quantized_ops", "pte_bytes", "seconds", "command",
+]  # fmt: skip
+_SUPPORT_LEGEND = """\
+| Word | Meaning |
+|---|---|
+| yes | in every case the backend took the operator itself, and the numbers were right |
+| partial | so in some cases, counted beside it; the rest were left to the CPU, unsupported or failing |
+| lowers | it compiled, and nothing ran it |
+| no | the backend took it in no case |
+| fails | no case passed, and some failed |
+| (reference), (emulator) | the numbers came from a reference model or an emulator, not from the device |
+"""
+
+
+def support_table(run: Run) -> Table:
+    """The operator support table that a backend's documentation would publish."""
+    flows = sorted({result.flow for result in run.results})
+    rows = [[op, *(_support(cells[flow]) for flow in flows)] for op, cells in tables.operator_counts(run).items()]
+    return Table(["operator", *flows], rows)
+
+
+def _support(outcomes: Counter[str]) -> str:
+    cases = outcomes.total() - outcomes["not_run"]
+    passed = sum(number for name, number in outcomes.items() if name.startswith("pass"))
+    evidence = next((f" ({kind})" for kind in ("reference", "emulator") if outcomes[f"pass ({kind})"]), "")
+    failing = f", {outcomes['fail']} failing" if outcomes["fail"] else ""
+    if not cases:
+        return ""
+    if passed:
+        return f"yes{evidence}" if passed == cases else f"partial{evidence}: {passed} of {cases}{failing}"
+    if outcomes["lowered"]:
+        return "lowers" if outcomes["lowered"] == cases else f"lowers: {outcomes['lowered']} of {cases}{failing}"
+    return f"fails: {outcomes['fail']} of {cases}" if failing else "no"
+
+
+def named_table(run: Run, name: str) -> Table:
+    if name == "results":
+        return Table(_RESULT_FIELDS, [[getattr(result, key) for key in _RESULT_FIELDS] for result in run.results])
+    return support_table(run) if name == "support" else tables.as_table(tables.MAKERS[name](run))
+
+
+def provenance(run: Run) -> str:
+    versions = [f"{name} {run.info.packages[name]}" for name in ("executorch", "torch") if name in run.info.packages]
+    return ", ".join(filter(None, [run.info.started[:10], *versions, f"seed {run.info.seed}"]))
+
+
+def render_text(run: Run, diff: Diff | None, name: str | None, width: int, verbose: bool) -> str:
+    if name:
+        return named_table(run, name).terminal(width) + "\n"
+    parts = [diff.terminal(width, None if verbose else _TEXT_ROWS)] if diff else []
+    return "\n\n".join([*parts, tables.terminal_summary(run, width, verbose)]) + "\n"
+
+
+def render_markdown(run: Run, diff: Diff | None, name: str | None, max_bytes: int | None) -> str:
+    """With `max_bytes`, every table loses rows from its end until the whole fits."""
+    title = {"support": "Operator support", "results": "Results", **tables.TITLES}[name] if name else "etsuite report"
+    opening = [f"# {title}\n", f"{markdown(provenance(run))}\n", *tables.markdown_alarms(run)]
+    if name:
+        sections = {"": named_table(run, name)}
+    else:
+        sections = tables.summary_sections(run)
+        sections |= {tables.TITLES[name]: named_table(run, name) for name in ("operators", "accuracy")}
+
+    for limit in _ROW_LIMITS:
+        parts = [*opening, *([diff.markdown(limit)] if diff else []), *tables.markdown_sections(sections, limit)]
+        data = "\n".join([*parts, _SUPPORT_LEGEND] if name == "support" else parts).encode()
+        if max_bytes is None or len(data) <= max_bytes:
+            return data.decode()
+    return data[:max_bytes].rpartition(b"\n")[0].decode()
+
+
+def summary_json(run: Run, diff: Diff | None = None) -> dict[str, object]:
+    new, known = tables.new_and_known(run)
+    return {
+        "complete": run.info.complete,
+        "alarms": tables.alarms(run),
+        "new_failures": [cause.as_dict() for cause in new],
+        "known_failures": [cause.as_dict() for cause in known],
+        "verdicts": named_table(run, "verdicts").records(),
+        "delegation": named_table(run, "delegation").records(),
+        "diff": diff.as_dict() if diff else None,
+    }

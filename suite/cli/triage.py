@@ -1,0 +1,215 @@
+"""The commands that work on stored runs. Each imports what it needs, so that `etsuite --help` stays quick."""
+
+import enum
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+from etsuite.reports.text import count, printable
+
+if TYPE_CHECKING:
+    from etsuite.reports.store import Run
+
+_ROWS = 20
+
+Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, with every row.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help=f"Print every row, not the first {_ROWS}.")]
+
+
+class Format(enum.StrEnum):
+    html = "html"
+    md = "md"
+    csv = "csv"
+
+
+class TableName(enum.StrEnum):
+    results = "results"
+    verdicts = "verdicts"
+    operators = "operators"
+    accuracy = "accuracy"
+    delegation = "delegation"
+    support = "support"
+
+
+def register(app: typer.Typer) -> None:
+    for command in (diff, merge, report, expect, history):
+        app.command()(command)
+
+
+def diff(
+    old: Annotated[Path, typer.Argument(help="The earlier run's folder.")],
+    new: Annotated[Path, typer.Argument(help="The later run's folder.")],
+    verbose: Verbose = False,
+    as_json: Json = False,
+) -> None:
+    """Show what changed between two runs, by cause. Exits 1 if anything regressed."""
+    from etsuite.reports.diff import diff_runs
+
+    found = diff_runs(_load(old), _load(new))
+    if as_json:
+        _print_json(found.as_dict())
+    else:
+        typer.echo(found.terminal(_width(), None if verbose else _ROWS))
+    raise typer.Exit(int(found.regressed))
+
+
+def merge(
+    runs: Runs,
+    out: Annotated[Path, typer.Option(help="A new folder for the merged run.")],
+    allow_missing: Annotated[
+        bool, typer.Option("--allow-missing", help="Merge without a missing shard, into an incomplete run.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Join the shards and flows of one night into one run."""
+    from etsuite.reports.documents import summary_json
+    from etsuite.reports.merge import merge_runs
+    from etsuite.reports.store import save_run
+    from etsuite.reports.tables import terminal_summary, write_tables
+
+    merged = merge_runs([_load(folder, lean=False) for folder in runs], out, allow_missing)
+    _warn(merged.warnings)
+    save_run(merged)
+    write_tables(merged)
+    if as_json:
+        _print_json(summary_json(merged))
+    else:
+        typer.echo(terminal_summary(merged, _width()))
+        typer.echo(printable(f"Merged {count(len(runs), 'run')}, {count(len(merged.results), 'result')}, into {out}"))
+
+
+def report(
+    run: Annotated[Path, typer.Argument(help="A run's folder.")],
+    format: Annotated[
+        Format | None, typer.Option(help="Default: by the suffix of --out, or text for the terminal.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The file to write. Default: standard output.")] = None,
+    baseline: Annotated[Path | None, typer.Option(help="An earlier run's folder: adds the diff against it.")] = None,
+    table: Annotated[TableName | None, typer.Option(help="Only this table. `support` is one to publish.")] = None,
+    max_bytes: Annotated[int | None, typer.Option(min=1000, help="Shorten Markdown's tables to fit this size.")] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit 1 if the run is incomplete or holds anything unexpected.")
+    ] = False,
+    verbose: Verbose = False,
+    as_json: Json = False,
+) -> None:
+    """Show a run, or write it as one offline HTML page, as Markdown or as CSV."""
+    from etsuite.reports import documents
+    from etsuite.reports.diff import diff_runs
+    from etsuite.reports.store import writing
+
+    if as_json and format:
+        raise typer.BadParameter("give --json or --format, not both")
+    kind = "json" if as_json else format or (out.suffix[1:].lower() if out else "text")
+    if kind not in ("json", "text", *Format):
+        raise typer.BadParameter(f"the name {out} does not tell the format: add --format html, md or csv")
+    if table and kind == "html":
+        raise typer.BadParameter("the HTML page is always whole: leave --table out, or choose md or csv")
+    if baseline and (table or kind == "csv"):
+        raise typer.BadParameter("a single table has no place for a diff: leave --baseline out, or use etsuite diff")
+    if max_bytes and kind != "md":
+        raise typer.BadParameter("only Markdown can be shortened: add --format md")
+
+    loaded = _load(run)
+    found = diff_runs(_load(baseline), loaded) if baseline else None
+    if kind == "html":
+        from etsuite.reports.html import render_html
+
+        text = render_html(loaded, found)
+    elif kind == "md":
+        text = documents.render_markdown(loaded, found, table, max_bytes)
+    elif kind == "csv":
+        text = documents.named_table(loaded, table or "results").csv()
+    elif kind == "json":
+        text = _json(documents.named_table(loaded, table).records() if table else documents.summary_json(loaded, found))
+    else:
+        text = documents.render_text(loaded, found, table, _width(), verbose)
+
+    if out:
+        with writing(out):
+            out.parent.mkdir(parents=True, exist_ok=True)
+            out.write_bytes(text.encode())
+        typer.echo(printable(f"Wrote {out}"))
+    else:
+        typer.echo(text, nl=False)
+    if check and (not loaded.info.complete or any(result.fails_run for result in loaded.results)):
+        raise typer.Exit(1)
+
+
+def expect(
+    runs: Runs,
+    out: Annotated[Path, typer.Option(metavar="FILE|DIR", help="A .toml file, or a folder for one file per flow.")],
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Drop cases that the runs do not hold, for their flows and versions.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Write or update expectations from runs. Keeps your comments and reasons."""
+    from etsuite.reports.expect import record_expectations
+    from etsuite.reports.layout import Table
+
+    updates = record_expectations([_load(folder) for folder in runs], out, prune)
+    files = Table(
+        ["file", "added", "changed", "unchanged", "pruned"],
+        [[str(update.path), update.added, update.changed, update.unchanged, update.pruned] for update in updates],
+    )
+    removed, unmatched = (
+        Table(["entry", "flow", "verdict", "reason"], [[e.where, e.flow, e.verdict, e.reason] for e in entries])
+        for entries in ([e for u in updates for e in u.removed], [e for u in updates for e in u.unmatched])
+    )
+    if as_json:
+        _print_json({"files": files.records(), "removed": removed.records(), "unmatched": unmatched.records()})
+        return
+    typer.echo(files.terminal(_width()))
+    for title, entries in [("Entries removed", removed), ("Entries that match nothing in these runs", unmatched)]:
+        if entries.rows:
+            typer.echo(f"\n{title} (by their line before this update)\n{entries.terminal(_width())}")
+
+
+def history(
+    runs: Runs,
+    case: Annotated[str, typer.Option(help="Only the cases whose id contains this text.")] = "",
+    verbose: Verbose = False,
+    as_json: Json = False,
+) -> None:
+    """Over many runs: since when each case fails, which are flaky, and the trend of each flow."""
+    from etsuite.reports.history import read_history
+
+    found = read_history(runs, case)
+    _warn(found.warnings)
+    if as_json:
+        _print_json({name: getattr(found, name).records() for name in ("failing", "flaky", "trends")})
+        return
+    for title, cases in [("Failing when last run", found.failing), ("Flaky", found.flaky)]:
+        typer.echo(f"{title}: {count(len(cases.rows), 'case')}")
+        typer.echo(cases.terminal(_width(), None if verbose else _ROWS) + "\n" if cases.rows else "")
+    typer.echo(f"Trends\n{found.trends.terminal(_width(), keys=2)}")
+
+
+def _load(folder: Path, lean: bool = True) -> "Run":
+    from etsuite.reports.store import load_run
+
+    run = load_run(folder, lean=lean)
+    _warn(run.warnings)
+    return run
+
+
+def _warn(warnings: list[str]) -> None:
+    for warning in warnings:
+        typer.echo(f"warning: {printable(warning)}", err=True)
+
+
+def _json(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value)).decode() + "\n"
+
+
+def _print_json(value: object) -> None:
+    typer.echo(_json(value), nl=False)
+
+
+def _width() -> int:
+    return shutil.get_terminal_size((120, 24)).columns

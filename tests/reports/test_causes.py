@@ -1,0 +1,119 @@
+import pytest
+
+from etsuite.reports.causes import group_causes, signature, whose_fault
+from etsuite.reports.record import FAILING
+
+OPERATORS = [f"op{letter}{other}" for letter in "abcdef" for other in "abcdefghij"]
+
+
+def causes(results):
+    return group_causes([result for result in results if result.verdict in FAILING], results)
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        ("Expected rank 4, got shape [2, 3]", "Expected rank 2, got shape [1, 3, 197, 64]"),
+        ("no kernel for aten.add.Tensor", "no kernel for aten::_softmax.out"),
+        ("bad node aten_convolution_default_3 at 0x7f3a", "bad node aten_add_tensor at 0x55e1c0"),
+        ("cannot read /tmp/tmpab12/out.tosa", "cannot read /var/tmp/x/y/out.tosa"),
+        ("KeyError: 'conv'", "KeyError: 'linear'"),
+        ("Unhandled dtype Half", "Unhandled dtype torch.int64"),
+        ("scale -1.5e-05 is too small\nin one graph", "scale 3 is too small\nin another"),
+    ],
+)
+def test_particulars_do_not_split_a_cause(messages):
+    assert signature(messages[0]) == signature(messages[1])
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        ("KeyError: 'conv'", "ValueError: 'conv'"),
+        ("killed by SIGSEGV", "killed by SIGABRT"),
+        ("bad rank 4", "bad axis 4"),
+    ],
+)
+def test_other_words_are_another_cause(messages):
+    assert signature(messages[0]) != signature(messages[1])
+
+
+def test_errors_group_across_flows_but_not_across_stages(result):
+    found = causes(
+        [
+            result("add[a]", "error", message="rank 5"),
+            result("mul[a]", "error", message="rank 6", flow="dsp"),
+            result("sub[a]", "error", message="rank 6", stage="run"),
+        ]
+    )
+    assert [(c.stage, c.title, c.flows) for c in found] == [
+        ("lower", "rank 5 (add, mul)", ["dsp", "npu"]),
+        ("run", "rank 6 (sub)", ["npu"]),
+    ]
+
+
+def test_wrong_numbers_are_put_down_to_an_axis_or_an_operator(result):
+    results = [
+        result(
+            f"{op}[{tag}]", "mismatch" if op == "gelu" or (tag == "channels_last" and n < 41) else "pass", tags=[tag]
+        )
+        for n, op in enumerate([*OPERATORS, "gelu"])
+        for tag in ("float32", "float16", "empty", "channels_last")
+    ]
+    results.append(result("chain[x]", "mismatch", about=["gelu", "opaa"], tags=["chain"]))
+    axis, operator = causes(results)
+    assert axis.trait == ("axis", "channels_last")
+    assert axis.title.startswith("all 41 are channels_last")
+    assert (operator.title, len(operator.results)) == ("gelu", 5)
+
+
+def test_a_tag_that_passing_cases_share_as_often_is_not_blamed(result):
+    results = [
+        result(f"{op}[{n}]", "mismatch" if op in OPERATORS[:2] and n < 2 else "pass", tags=["broadcast"] * (n % 2))
+        for op in OPERATORS[:3]
+        for n in range(4)
+    ]
+    assert [cause.trait for cause in causes(results)] == [("operator", "opaa"), ("operator", "opab")]
+
+
+def test_a_flow_that_is_wrong_everywhere_is_one_cause(result):
+    (cause,) = causes([result(f"{op}[a]", "imprecise") for op in OPERATORS])
+    assert cause.title.startswith("most of what the flow runs")
+
+
+def test_a_users_test_with_no_operator_still_has_a_cause(result):
+    (cause,) = causes(
+        [result(f"test_{n}", "mismatch", about=[], message=f"{n} of 9 elements differ") for n in range(3)]
+    )
+    assert (cause.title, len(cause.results)) == ("0 of 9 elements differ", 3)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "fields", "fault"),
+    [
+        ("invalid", {"stage": "reference"}, "case"),
+        ("invalid", {"stage": "export"}, "export"),
+        ("error", {"stage": "quantize"}, "quantizer"),
+        ("quant_loss", {}, "quantizer"),
+        ("error", {"stage": "lower", "delegates": 0}, "backend"),
+        ("error", {"stage": "lower", "flow": "portable"}, "export"),
+        ("mismatch", {}, "backend"),
+        ("mismatch", {"delegates": 0}, "portable kernel"),
+        ("mismatch", {"delegates": 0, "evidence": "reference"}, "backend"),
+        ("crash", {"stage": "run", "delegates": 0, "cpu_ops": {"aten.add.Tensor": 1}}, "portable kernel"),
+        ("crash", {"stage": "run", "delegates": 0}, "backend"),
+        ("mismatch", {"suite_fault": True}, "etsuite"),
+    ],
+)
+def test_whose_fault(result, verdict, fields, fault):
+    assert whose_fault(result("add[a]", verdict, **fields)) == fault
+
+
+def test_a_leftover_operator_that_is_wrong_on_portable_too_is_not_the_backends_fault(result):
+    (cause,) = causes(
+        [
+            result("flip[a]", "mismatch", flow="portable", delegates=0),
+            result("flip[a]", "mismatch", credited=[], cpu_ops={"aten.flip.default": 1}),
+        ]
+    )
+    assert (cause.fault, cause.flows) == ("portable kernel", ["npu", "portable"])
