@@ -57,11 +57,11 @@ def _redraw(layer: nn.Module, gain: float) -> None:
 
 
 def _favour_centre(weight: torch.Tensor) -> None:
-    kernel = weight.shape[2:]
-    centre = weight[(..., *(size // 2 for size in kernel))]
+    taps = weight[0, 0].numel()
+    centre = weight.flatten(2)[:, :, taps // 2]
     # One magnitude, so that no channel of a depthwise convolution is all but cut off.
     signs = centre.sign() * weight.std()
-    weight.mul_(_SURROUND / math.sqrt(kernel.numel()))
+    weight.mul_(_SURROUND / math.sqrt(taps))
     centre.copy_(signs)
 
 

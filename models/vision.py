@@ -42,7 +42,7 @@ def _images(*, batch: int, height: int, width: int) -> Inputs:
     images = torch.randn(batch, 3, height, width) / 2
     for layer in layers:
         images += nn.functional.interpolate(layer, (height, width), mode="bilinear")
-    return (nn.functional.normalize(images, dim=(1, 2, 3)) * images[0].numel() ** 0.5,)
+    return (images / images.square().mean(dim=(1, 2, 3), keepdim=True).sqrt(),)
 
 
 def _model(name: str, **options: object) -> nn.Module:
