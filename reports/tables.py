@@ -81,7 +81,7 @@ def accuracy(run: Run) -> pd.DataFrame:
         columns=_TERMINAL_ACCURACY,
     )
     metrics = pd.DataFrame([result.metrics for result in results]).sort_index(axis="columns")
-    return figures.join(metrics, rsuffix=" (metric)")
+    return pd.concat([figures, metrics], axis="columns")
 
 
 def delegation(run: Run) -> pd.DataFrame:

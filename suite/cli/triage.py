@@ -117,7 +117,7 @@ def report(
     loaded = _load(run)
     found = diff_runs(_load(baseline), loaded) if baseline else None
     if kind == "html":
-        from etsuite.reports.html import render_html
+        from etsuite.reports.page import render_html
 
         text = render_html(loaded, found)
     elif kind == "md":

@@ -1,0 +1,142 @@
+"""A run as one HTML file that works offline.
+
+The results travel as JSON columns, and the page's script puts them on screen as text only.
+"""
+
+import base64
+import hashlib
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import jinja2
+import msgspec
+
+from .causes import Cause
+from .diff import KINDS, REGRESSIONS, Diff
+from .documents import provenance
+from .record import FAILING, VERDICTS, Result
+from .store import Run
+from .tables import alarms, new_and_known
+from .text import clip, printable, printable_lines
+
+_SCRIPTS = ("data.js", "overview.js", "cases.js", "page.js")
+_MESSAGE_LENGTH = 2000
+_LOG_LINES = 15
+
+
+def render_html(run: Run, diff: Diff | None = None) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("etsuite.reports"), autoescape=True, finalize=_harmless, keep_trailing_newline=True
+    )
+    script = "\n".join(templates.get_template(name).render() for name in _SCRIPTS)
+    # With no "<" left in it, nothing in the data can end its element or open a comment.
+    data = msgspec.json.encode(_data(run, diff)).replace(b"<", rb"\u003c").decode()
+    return templates.get_template("report.html").render(
+        info=run.info,
+        provenance=provenance(run),
+        alarms=alarms(run),
+        diff=diff,
+        data=data,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _harmless(value: object) -> object:
+    return printable(value) if type(value) is str else value
+
+
+def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
+    results = run.results
+    new, known = new_and_known(run)
+    causes = new + known
+    row_of = {id(result): row for row, result in enumerate(results)}
+    cause_of = {id(result): index for index, cause in enumerate(causes) for result in cause.results}
+    return {
+        "verdicts": VERDICTS,
+        "failing": sorted(FAILING),
+        "columns": {
+            "case": _column(r.case for r in results),
+            "flow": _column(r.flow for r in results),
+            "verdict": _column(r.verdict for r in results),
+            "stage": _column(r.stage for r in results),
+            "evidence": _column(r.evidence for r in results),
+            "status": _column(map(_status, results)),
+            "about": _column(tuple(r.about) for r in results),
+            "credited": _column(tuple(r.credited) for r in results),
+            "tags": _column(tuple(r.tags) for r in results),
+            "cpuOps": _column(tuple(r.cpu_ops) for r in results),
+            "eagerOps": _column(tuple(r.eager_ops) for r in results),
+            "message": _column(tuple(printable_lines(clip(r.message, _MESSAGE_LENGTH))) for r in results),
+            "log": _column(tuple(printable_lines(r.log)[-_LOG_LINES:]) for r in results),
+            "worst": _column(r.worst if r.verdict in FAILING else "" for r in results),
+            "known": _column(r.known for r in results),
+            "baseline": _column(r.baseline for r in results),
+            "metrics": _column(tuple(f"{name} {value:,.7g}" for name, value in r.metrics.items()) for r in results),
+            # Cut at the case's id, the commands of a flow are all the same.
+            "command": _column(tuple(r.command.split(r.case)) if r.case else (r.command,) for r in results),
+        },
+        "numbers": {
+            "cause": [cause_of.get(id(r), -1) for r in results],
+            "snr": [_short(r.snr_db) for r in results],
+            "ratio": [_short(r.bound_ratio) for r in results],
+            "maxError": [_short(r.max_error) for r in results],
+            "delegated": [sum(r.delegated_ops.values()) for r in results],
+            "cpu": [sum(r.cpu_ops.values()) for r in results],
+            "quantized": [r.quantized_ops for r in results],
+            "bytes": [r.pte_bytes for r in results],
+        },
+        "causes": [_cause(cause, row_of) for cause in causes],
+        "diff": diff and _diff(diff, row_of),
+    }
+
+
+def _column(values: Iterable[Hashable]) -> dict[str, list[Any]]:
+    """Each distinct value once, and an index per row: the page then filters values, not rows."""
+    index: dict[Any, int] = {}
+    rows = [index.setdefault(value, len(index)) for value in values]
+    return {"rows": rows, "values": [printable(v) if isinstance(v, str) else [*map(printable, v)] for v in index]}
+
+
+def _status(result: Result) -> str:
+    if result.lost_delegation:
+        return "lost"
+    if result.fails_run:
+        return "new"
+    if result.verdict in FAILING:
+        return "known"
+    return "fixed" if result.fixed else ""
+
+
+def _short(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.4g}")
+
+
+def _cause(cause: Cause, row_of: dict[int, int]) -> dict[str, Any]:
+    return {
+        "title": cause.title,
+        "verdict": cause.verdict,
+        "stage": printable(cause.stage),
+        "fault": cause.fault,
+        "known": cause.example.expected,
+        "example": row_of[id(cause.example)],
+    }
+
+
+def _diff(diff: Diff, row_of: dict[int, int]) -> dict[str, Any]:
+    return {
+        "causes": [{**_cause(c, row_of), "rows": [row_of[id(r)] for r in c.results]} for c in diff.causes],
+        "kinds": [
+            {
+                "name": kind,
+                "title": KINDS[kind],
+                "regression": kind in REGRESSIONS,
+                "changes": [
+                    [row_of.get(id(result), -1), *map(printable, (result.case, result.flow, old, new))]
+                    for result, old, new in changes
+                ],
+            }
+            for kind, changes in diff.changes.items()
+            if changes
+        ],
+    }

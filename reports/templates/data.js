@@ -1,0 +1,120 @@
+// The results, the filters over them, and the few elements that every view uses.
+"use strict";
+
+const data = JSON.parse(document.getElementById("data").textContent);
+const { columns, numbers } = data;
+const total = columns.case.rows.length;
+const failing = new Set(data.failing);
+const value = (name, row) => columns[name].values[columns[name].rows[row]];
+const command = (row) => value("command", row).join(value("case", row));
+
+const MARKS = {
+  new: ["✗", "new failure"],
+  known: ["✗ known", "known failure"],
+  pass: ["✓", "ran on the backend, and is right"],
+  emulator: ["emu", "right on an emulator"],
+  reference: ["ref", "right on a reference model"],
+  lowered: ["low", "lowered, never run"],
+  fallback: ["cpu", "not taken by the backend"],
+  unsupported: ["n/a", "unsupported"],
+  not_run: ["?", "not run"],
+};
+
+// Given an operator, a pass counts only if the backend took that very operator.
+function markOf(row, operator) {
+  const verdict = value("verdict", row);
+  const status = value("status", row);
+  if (verdict === "not_run") return verdict;
+  if (status === "new" || status === "lost") return "new";
+  if (status === "known") return status;
+  if (verdict !== "pass") return verdict;
+  if (operator !== undefined && !value("credited", row).includes(operator)) return "fallback";
+  const evidence = value("evidence", row);
+  return evidence === "reference" || evidence === "emulator" ? evidence : "pass";
+}
+
+// The view lives in the address, so that a link keeps it.
+const FILTERS = ["q", "flow", "op", "tag", "verdict", "status", "evidence", "cause"];
+const state = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+
+function href(changes) {
+  const next = { ...state(), page: "", open: "", ...changes };
+  return "#" + new URLSearchParams(Object.entries(next).filter(([, v]) => v !== ""));
+}
+
+// Tests each distinct value once, however many rows hold it.
+function rowTest(name, accept) {
+  const { values, rows } = columns[name];
+  const accepted = values.map(accept);
+  return (row) => accepted[rows[row]];
+}
+
+const searchable = ["case", "flow", "about", "tags", "message"].map((name) => ({
+  name,
+  texts: columns[name].values.map((v) => String(v).toLowerCase()),
+}));
+
+function filteredRows(view) {
+  const tests = [];
+  for (const name of ["flow", "verdict", "status", "evidence"]) {
+    if (view[name]) tests.push(rowTest(name, (v) => v === view[name]));
+  }
+  if (view.op) tests.push(rowTest("about", (v) => v.includes(view.op)));
+  if (view.tag) tests.push(rowTest("tags", (v) => v.includes(view.tag)));
+  if (view.cause) tests.push((row) => numbers.cause[row] === Number(view.cause));
+  for (const word of (view.q ?? "").toLowerCase().split(/\s+/).filter(Boolean)) {
+    const anywhere = searchable.map(({ name, texts }) => rowTest(name, (_, index) => texts[index].includes(word)));
+    tests.push((row) => anywhere.some((test) => test(row)));
+  }
+  const rows = [];
+  for (let row = 0; row < total; row++) if (tests.every((test) => test(row))) rows.push(row);
+  return rows;
+}
+
+function groupBy(rows, keyOf) {
+  const groups = new Map();
+  for (const row of rows) {
+    const key = keyOf(row);
+    if (!groups.has(key)) groups.set(key, []);
+    groups.get(key).push(row);
+  }
+  return groups;
+}
+
+// Children become text nodes or stay elements: nothing on this page is ever parsed as HTML.
+function el(tag, properties, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children.flat(Infinity).filter((child) => child !== null && child !== undefined && child !== false));
+  return element;
+}
+
+const formatter = new Intl.NumberFormat("en");
+const integer = (n) => formatter.format(n);
+const plural = (n, noun) => `${integer(n)} ${noun}${n === 1 ? "" : "s"}`;
+const figure = (n) => (n === null ? "" : n !== 0 && (Math.abs(n) < 1e-3 || Math.abs(n) >= 1e5) ? n.toExponential(1) : String(Number(n.toPrecision(3))));
+const link = (changes, ...children) => el("a", { href: href(changes) }, children);
+const cell = (className, ...children) => el("td", { className }, children);
+const quiet = (...children) => el("p", { className: "quiet" }, children);
+const section = (id, title, ...children) => el("section", { id }, el("h2", {}, title), children);
+const mark = (name, text) => el("span", { className: `mark ${name}`, title: MARKS[name][1] }, `${MARKS[name][0]} ${text}`.trim());
+
+function table(headings, rows) {
+  const heading = (h) => (h instanceof HTMLTableCellElement ? h : el("th", {}, h));
+  return el("table", {}, el("thead", {}, el("tr", {}, headings.map(heading))), el("tbody", {}, rows));
+}
+
+const numberHeading = (...children) => el("th", { className: "number" }, children);
+
+function copyButton(text) {
+  if (!text) return null;
+  const button = el("button", { type: "button", title: text }, "Copy command");
+  button.onclick = async () => {
+    try {
+      await navigator.clipboard.writeText(text);
+      button.textContent = "Copied";
+    } catch {
+      prompt("Copy this command", text); // a page served over plain HTTP has no clipboard
+    }
+  };
+  return button;
+}

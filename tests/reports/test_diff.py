@@ -1,0 +1,68 @@
+import json
+
+import pytest
+
+from etsuite.reports.diff import diff_runs
+
+FOUR_TAKEN = {"delegated_ops": {"add": 4}}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kind", "regressed"),
+    [
+        (("pass", {}), ("pass", {}), None, False),
+        (("pass", {}), ("mismatch", {}), "newly_failing", True),
+        (("pass", {}), ("mismatch", {"expected": True}), "newly_failing", True),
+        (("mismatch", {}), ("pass", {}), "fixed", False),
+        (("mismatch", {}), ("crash", {}), "failing_differently", True),
+        (("error", {}), ("error", {"stage": "run"}), "failing_differently", True),
+        (("error", {"message": "rank 5"}), ("error", {"message": "no memory"}), "failing_differently", True),
+        (("error", {"message": "at 0x1f"}), ("error", {"message": "at 0x2e"}), None, False),
+        (("mismatch", {"snr_db": 9}), ("mismatch", {"snr_db": 1}), None, False),
+        (("mismatch", {}), ("lowered", {}), "not_executed", False),
+        (("error", {}), ("lowered", {}), "fixed", False),
+        (("pass", {}), ("not_run", {}), "not_run", True),
+        (("not_run", {}), ("pass", {}), "added", False),
+        (None, ("pass", {}), "added", False),
+        (None, ("error", {}), "newly_failing", True),
+        (None, ("error", {"expected": True}), "added", False),
+        (("pass", {}), None, "missing", False),
+        (("pass", {}), ("fallback", {}), "delegation_lost", True),
+        (("fallback", {}), ("pass", {}), "delegation_gained", False),
+        (("pass", FOUR_TAKEN), ("pass", {"delegated_ops": {"add": 3}, "cpu_ops": {"add": 1}}), "delegation_lost", True),
+        (("pass", FOUR_TAKEN), ("pass", {"delegated_ops": {"add": 3}}), None, False),
+        (("pass", {"snr_db": 40}), ("pass", {"snr_db": 35}), "snr_down", True),
+        (("pass", {"snr_db": 40}), ("pass", {"snr_db": 38}), None, False),
+        (("pass", {"snr_db": 300}), ("pass", {"snr_db": 140}), None, False),
+        (("pass", {"snr_db": 300}), ("pass", {"snr_db": 70}), "snr_down", True),
+        (("pass", {"pte_bytes": 10_000}), ("pass", {"pte_bytes": 11_000}), "size_up", True),
+        (("pass", {"pte_bytes": 1000}), ("pass", {"pte_bytes": 1128}), None, False),
+        (("pass", {"metrics": {"vela_cycles": 100}}), ("pass", {"metrics": {"vela_cycles": 120}}), "cycles_up", True),
+    ],
+)
+def test_each_change_has_one_kind(result, store, old, new, kind, regressed):
+    diff = diff_runs(*(store([result("a", side[0], **side[1])] if side else []) for side in (old, new)))
+    assert [name for name, changes in diff.changes.items() if changes] == ([kind] if kind else [])
+    assert diff.regressed is regressed
+
+
+def test_another_seed_moves_snr_further_before_it_counts(result, store):
+    assert not diff_runs(store([result("a", snr_db=40)]), store([result("a", snr_db=35)], seed=1)).regressed
+
+
+def test_the_command_opens_with_the_setup_then_the_causes(result, store, cli):
+    old = store([result("gelu[a]"), result("gelu[b]")], "1.5.1", host={"cpu": "x86"})
+    new = store([result("gelu[a]", "imprecise"), result("gelu[b]", "imprecise")], seed=7, host={"cpu": "arm"})
+    done = cli("diff", old.folder, new.folder)
+    setup, causes, cases, conclusion = done.stdout.strip().split("\n\n")
+    rows = [line.split() for line in setup.splitlines()[2:]]
+    assert rows == [["executorch", "1.5.1", "1.6.0"], ["seed", "0", "7"], ["host", "cpu", "x86", "arm"]]
+    assert causes.startswith("Causes: 2 cases, 1 cause")
+    assert "gelu[b]" in cases
+    assert (conclusion, done.exit_code) == ("Regressed. Newly failing: 2.", 1)
+
+
+def test_a_fix_exits_0_and_prints_json(result, store, cli):
+    done = cli("diff", store([result("a", "error")]).folder, store([result("a")]).folder, "--json")
+    assert json.loads(done.stdout)["fixed"] == [{"case": "a", "flow": "npu", "old": "error at lower", "new": "pass"}]
+    assert done.exit_code == 0

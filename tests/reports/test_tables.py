@@ -1,0 +1,169 @@
+import csv
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from etsuite.reports import tables
+from etsuite.reports.documents import support_table
+from etsuite.reports.layout import Table
+from etsuite.reports.text import describe, printable
+
+
+def test_known_failures_are_counted_apart_from_new_ones(result, store):
+    run = store([result("a"), result("b", "mismatch"), result("c", "mismatch", expected=True), result("d", "lowered")])
+    assert tables.verdict_counts(run).to_dict("records") == [
+        {
+            "flow": "npu",
+            "cases": 4,
+            "pass": 1,
+            "lowered": 1,
+            "mismatch": 1,
+            "mismatch (known)": 1,
+            "evidence": "3 runtime",
+        }
+    ]
+
+
+def test_an_operator_is_credited_only_where_the_backend_took_it_and_passed(result, store):
+    run = store(
+        [
+            result("chain", about=["add", "sort"], credited=["add"]),
+            result("add[a]", "mismatch"),
+            result("conv[a]", evidence="reference"),
+            result("gelu[a]", "lowered"),
+            result("mul[a]"),
+            result("pad[a]", "error"),
+        ]
+    )
+    assert tables.operator_matrix(run).to_numpy().tolist() == [
+        ["add", "1 pass, 1 fail"],
+        ["conv", "1 pass (reference)"],
+        ["gelu", "1 lowered"],
+        ["mul", "1 pass"],
+        ["pad", "1 fail"],
+        ["sort", "1 fallback"],
+    ]
+    support = [word for _, word in support_table(run).rows]
+    assert support == ["partial: 1 of 2, 1 failing", "yes (reference)", "lowers", "yes", "fails: 1 of 1", "no"]
+
+
+def test_shares_are_of_operators(result, store):
+    run = store(
+        [
+            result("a", delegated_ops={"add": 3}, quantized_ops=1, float_ops=2),
+            result("b", "fallback", cpu_ops={"sort": 1}, quantized_ops=0, float_ops=1),
+        ]
+    )
+    (row,) = tables.delegation(run).to_dict("records")
+    assert (row["delegated %"], row["quantized %"], row["cases left in float"]) == (75, 25, 1)
+
+
+def test_accuracy_lists_the_worst_first_with_its_metrics(result, store):
+    run = store([result("a", bound_ratio=0.1), result("b", bound_ratio=0.9, metrics={"vela_cycles": 1234567})])
+    tables.write_tables(run)
+    rows = list(csv.DictReader((run.folder / "accuracy.csv").read_text().splitlines()))
+    assert [(row["case"], row["vela_cycles"]) for row in rows] == [("b", "1234567.0"), ("a", "")]
+
+
+def test_the_summary_leads_with_new_causes(result, store):
+    run = store(
+        [
+            result("a", "error", message="old trouble", expected=True),
+            result("b", "error", message="new trouble", command="pytest -k b"),
+            result("c", "fallback", baseline="pass"),
+            result("d", baseline="crash"),
+            result("e", suite_fault=True),
+        ]
+    )
+    text = tables.terminal_summary(run, 100)
+    landmarks = ["new trouble", "pytest -k b", "old trouble", "Lost delegation", "Fixed", "shortcuts", "Verdicts"]
+    assert sorted(landmarks, key=text.index) == landmarks
+
+
+def test_a_large_run_prints_its_worst_rows_within_the_width(result, store):
+    flows = [f"a_flow_with_a_long_name_{number}" for number in range(5)]
+    results = [result(f"op{n}[a]", "mismatch" if n == 47 else "pass", flow=flow) for n in range(50) for flow in flows]
+    run = store(results)
+    brief, whole = (tables.terminal_summary(run, 100, verbose) for verbose in (False, True))
+    assert brief.split("operators.csv\n")[1].splitlines()[2].startswith("op47")
+    assert ("op9" in brief, "op9" in whole) == (False, True)
+    assert max(len(line) for line in brief[brief.index("Verdicts") :].splitlines()) <= 100
+
+
+def test_a_flow_that_delegated_nothing_is_called_out_unless_by_design(result, store):
+    run = store([result("a", "fallback"), result("a", flow="cpu", delegates=0)], non_delegating=["cpu"])
+    assert [line.split()[:3] for line in tables.alarms(run)] == [["npu", "DELEGATED", "NOTHING"]]
+
+
+def test_a_crash_is_described_with_the_last_of_its_log(result):
+    log = "".join(f"line {number}\n" for number in range(99))
+    lines = describe(result("a", "crash", stage="run", message="SIGSEGV", log=log, command="pytest x")).splitlines()
+    assert lines[:3] == ["crash at run: a on npu", "  SIGSEGV", "  last output:"]
+    assert lines[-2:] == ["    line 98", "  repeat: pytest x"]
+    assert len(lines) < 20
+
+
+@pytest.fixture
+def hostile_run(result, store, hostile):
+    fields = {"flow": hostile, "message": hostile, "about": [hostile], "log": hostile, "metrics": {hostile: 1}}
+    return store([result(hostile, "crash", stage=hostile, command=hostile, **fields)])
+
+
+def test_hostile_text_cannot_steer_a_terminal(hostile_run):
+    text = tables.terminal_summary(hostile_run, 200) + describe(hostile_run.results[0])
+    assert text.replace("\n", "").isprintable()
+    assert r"\x1b[2J\x00" in text
+
+
+def test_hostile_text_stays_text_in_every_file(hostile_run, hostile, cli):
+    folder = hostile_run.folder
+    tables.write_tables(hostile_run)
+    for name in ("all.md", "all.csv"):
+        cli("report", folder, "--out", folder / name)
+    for file in folder.glob("*.csv"):
+        cells = [cell for row in csv.reader(file.read_text().splitlines()) for cell in row]
+        assert "'" + printable(hostile) in cells
+        assert not any(cell.startswith("=") for cell in cells)
+    for file in folder.glob("*.md"):
+        page = MarkdownIt().enable("table").render(file.read_text())
+        assert "a|b [x](y) *z*" in page
+        assert not any(tag in page for tag in ("<script", "<img", "<a ", "<em"))
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.text("ab1 |\\`*_[]()<>&!~#;:\n\x1b", max_size=12))
+def test_any_text_is_one_plain_markdown_cell(text):
+    tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(Table(["a", "b"], [[text, "end"]]).markdown())
+    *_, cell, end = [token.children for token in tokens if token.type == "inline"]
+    assert {child.type for child in cell} <= {"text"}
+    assert ("".join(child.content for child in cell), end[0].content) == (printable(text).strip(), "end")
+
+
+def test_markdown_is_shortened_to_fit_and_keeps_every_section(result, store, cli):
+    old, new = (store([result(f"op{n}[a]", verdict) for n in range(400)]) for verdict in ("pass", "mismatch"))
+    text = cli("report", new.folder, "--baseline", old.folder, "--format", "md", "--max-bytes", 5000).stdout
+    assert len(text.encode()) <= 5000
+    assert all(part in text for part in ("Newly failing: 400 cases", "more rows", "## Accuracy"))
+
+
+@pytest.mark.parametrize(("fields", "code"), [({"expected": True}, 0), ({}, 1)])
+def test_check_exits_1_on_anything_unexpected(result, store, cli, fields, code):
+    done = cli("report", store([result("a", "error", **fields)]).folder, "--check", "--json")
+    assert (done.exit_code, len(json.loads(done.stdout)["new_failures"])) == (code, code)
+
+
+@pytest.mark.parametrize("suffix", ["html", "md", "csv", "json"])
+def test_an_empty_run_has_a_report(store, cli, tmp_path, suffix):
+    cli("report", store([]).folder, "--out", tmp_path / f"new/report.{suffix}")
+    assert (tmp_path / f"new/report.{suffix}").read_text()
+
+
+def test_reports_import_no_torch():
+    modules = ", ".join(f"etsuite.reports.{name}" for name in ("page", "history", "merge", "expect"))
+    code = f"import sys, etsuite.cli.triage, {modules}; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
