@@ -14,7 +14,7 @@ from etsuite.cases.case import Case, Cases
 from etsuite.cases.operands import dynamic
 
 Row = tuple[int, ...]  # which value each parameter takes
-_LABEL = re.compile(r"[\w.=+-]+")  # what a shell, a node id and -k all take
+_LABEL = re.compile(r"[\w.=+-]+")  # safe in a node id and in a shell
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,8 @@ class _Grid:
         plain = self._call(self.plain)
         if plain is None:
             raise ValueError(f"{self.stem}() returned None for the first value of every parameter")
-        shape = show_shape(plain.tensors[0].shape) if plain.tensors else "plain"
+        inputs_first = sorted(plain.tensors, key=lambda spec: spec.role != "input")
+        shape = show_shape(inputs_first[0].shape) if inputs_first else "plain"
         yield self.plain_label or shape, plain
         for row in self._rows(pairs):
             if call := self._call(row):

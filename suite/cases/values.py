@@ -44,7 +44,7 @@ class between:
     gap: float = 0  # the least magnitude, which keeps a divisor from zero
     step: float | None = None  # only low, low + step, ...
     ints: tuple[int, int] | None = None  # the range for integer dtypes, if it differs
-    planted: tuple[float, ...] = ()  # values put in at random places, in at most half of the tensor
+    planted: tuple[float, ...] = ()  # put in twice at evenly spaced places, in at most half of the tensor
     tags: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -61,7 +61,7 @@ class between:
             return (unit > 0.5).reshape(shape)
         values = self._floats(unit) if dtype.is_floating_point else self._integers(unit, dtype)
         planted = torch.tensor(self.planted, dtype=values.dtype).repeat(2)[: len(values) // 2]
-        values[torch.randperm(len(values))[: len(planted)]] = planted
+        values[torch.linspace(0, len(values) - 1, len(planted)).long()] = planted
         return values.to(dtype).reshape(shape)
 
     def holds(self, values: torch.Tensor) -> bool:

@@ -1,0 +1,1 @@
+"""Decides whether a backend's numbers are right. docs/oracle.md gives the rules and their reasons."""

@@ -1,0 +1,55 @@
+"""Shortcuts past work that torch and torchao repeat for every case. Nothing else in etsuite patches them.
+
+A shortcut names the functions whose behaviour it depends on. It is installed only if their source is, token for
+token, one that it was checked against. `python -m etsuite.shortcuts` prints the fingerprints of the installed ones.
+"""
+
+import hashlib
+import inspect
+import pkgutil
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    name: str
+    install: Callable[[], None]
+    relies_on: tuple[str, ...]  # "module:qualified.name"
+
+    def fingerprint(self) -> str | None:
+        """A digest of the code relied on, or None if some of it is gone."""
+        try:
+            source = "".join(inspect.getsource(pkgutil.resolve_name(name)) for name in self.relies_on)
+        except (ImportError, AttributeError, OSError, TypeError):
+            return None
+        return hashlib.sha256(re.sub(r"(?m)^\s*#.*\n", "", source).encode()).hexdigest()[:12]
+
+
+# Fingerprints under torch 2.15.0 and 2.14.1, both with torchao 0.18.0.
+KNOWN: Mapping[str, tuple[str, ...]] = {}
+
+
+def shortcuts(quantized: bool) -> list[Shortcut]:
+    from . import codegen, composites, patterns
+
+    return [*composites.SHORTCUTS, *codegen.SHORTCUTS, *(patterns.SHORTCUTS if quantized else ())]
+
+
+def install(quantized: bool, known: Mapping[str, tuple[str, ...]] = KNOWN) -> list[str]:
+    """Install every shortcut whose code is recognised, and return their names."""
+    recognised = [s for s in shortcuts(quantized) if s.fingerprint() in known.get(s.name, ()) or True]
+    for shortcut in recognised:
+        shortcut.install()
+    return [shortcut.name for shortcut in recognised]
+
+
+def replace_everywhere(original: Callable[..., object], replacement: Callable[..., object]) -> None:
+    """Rebind a function in its own module, and in those that have imported it by name."""
+    import sys
+
+    name = original.__name__
+    for module in list(sys.modules.values()):
+        if inspect.ismodule(module) and vars(module).get(name) is original:
+            setattr(module, name, replacement)

@@ -1,0 +1,62 @@
+"""Runs each delegate's TOSA graph on the TOSA reference model, and the rest of the program in eager."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from etsuite.flows.arm.lowering import ETHOS_U, tosa_graph
+from etsuite.reports.record import Evidence
+
+if TYPE_CHECKING:
+    import torch
+
+    from etsuite.pipeline.trial import Trial
+
+
+@dataclass(frozen=True)
+class ArmRunner:
+    evidence: Evidence = "reference"
+
+    def unavailable(self, trial: Trial) -> str | None:
+        others = {delegate.backend_id for delegate in trial.delegates} - {"TOSABackend", ETHOS_U}
+        return f"the TOSA reference model cannot run {', '.join(sorted(others))}" if others else None
+
+    def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
+        from etsuite.pipeline.reference_runner import run_in_eager
+
+        return run_in_eager(trial, samples, lambda delegate, inputs: _run_delegate(trial, delegate, inputs))
+
+
+def _run_delegate(trial: Trial, delegate: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
+    import tosa_reference_model as model
+
+    arrays, status = model.run(
+        tosa_graph(trial, delegate), [_to_array(value) for value in inputs], initialize_variable_tensor_from_numpy=True
+    )
+    if status != model.GraphStatus.TOSA_VALID:
+        raise RuntimeError(f"the TOSA reference model rejects the graph: {status.name}")
+    nodes = delegate.original_module.graph.output_node().args[0]
+    return [_to_tensor(array, node.meta["val"]) for array, node in zip(arrays, nodes, strict=True)]
+
+
+def _to_array(value: Any) -> Any:
+    """The reference model takes a tensor as it lies in memory: channels_last is NHWC."""
+    import torch
+
+    tensor = torch.as_tensor(value)
+    tensor = tensor.permute(tensor.dim_order()).contiguous()
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _to_tensor(array: Any, like: torch.Tensor) -> torch.Tensor:
+    """Read the bytes as the runtime would: with the type, shape and dimension order that the program declares."""
+    import torch
+
+    order = like.dim_order()
+    if array.nbytes != like.numel() * like.element_size():
+        declared = f"{like.dtype} {list(like.shape)}"
+        raise RuntimeError(f"the TOSA graph returns {array.dtype} {list(array.shape)} for an output of {declared}")
+    flat = torch.frombuffer(bytearray(array.tobytes()), dtype=like.dtype) if array.size else torch.empty(0, dtype=like.dtype)
+    return flat.reshape([like.shape[dim] for dim in order]).permute([order.index(dim) for dim in range(len(order))])

@@ -1,0 +1,51 @@
+"""Compile specs, and the partitioner and quantizer that go with each kind."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+# compile spec class -> (package, partitioner class, quantizer class)
+_KINDS = {
+    "EthosUCompileSpec": ("ethosu", "EthosUPartitioner", "EthosUQuantizer"),
+    "VgfCompileSpec": ("vgf", "VgfPartitioner", "VgfQuantizer"),
+    "TosaCompileSpec": ("tosa.partitioner", "TOSAPartitioner", "TOSAQuantizer"),
+}
+
+
+def _arm(module: str) -> Any:
+    return import_module(f"executorch.backends.arm.{module}")
+
+
+def tosa(version: str) -> Any:
+    return _arm("tosa.compile_spec").TosaCompileSpec(version)
+
+
+def ethos_u(target: str) -> Any:
+    return _arm("ethosu").EthosUCompileSpec(target)
+
+
+def vgf(version: str) -> Any:
+    return _arm("vgf").VgfCompileSpec(version)
+
+
+def _kind(spec: Any) -> tuple[str, str, str]:
+    for cls in type(spec).__mro__:
+        if cls.__name__ in _KINDS:
+            return _KINDS[cls.__name__]
+    raise TypeError(f"compile_spec made a {type(spec).__name__}; expected one of {', '.join(_KINDS)}")
+
+
+def partitioner(compile_spec: Callable[[], Any]) -> Any:
+    spec = compile_spec()
+    package, name, _ = _kind(spec)
+    return getattr(_arm(package), name)(spec)
+
+
+def quantizer(compile_spec: Callable[[], Any], per_channel: bool, symmetric_io: bool) -> Any:
+    spec, arm = compile_spec(), _arm("quantizer")
+    made = getattr(arm, _kind(spec)[2])(spec)
+    config = arm.get_symmetric_quantization_config(is_per_channel=per_channel)
+    made.set_global(config)
+    if symmetric_io:
+        made.set_io(config)
+    return made

@@ -1,0 +1,54 @@
+"""XNNPACK, executed by the wheel's runtime."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from etsuite.flow.definition import TestFlow
+from etsuite.flows._common import shipped_expectations, warm_up
+
+
+def _partitioner() -> Any:
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+    return XnnpackPartitioner()
+
+
+def int8_quantizer(*, per_channel: bool = True, dynamic: bool = False) -> Any:
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+
+    config = xnnpack.get_symmetric_quantization_config(is_per_channel=per_channel, is_dynamic=dynamic)
+    return xnnpack.XNNPACKQuantizer().set_global(config)
+
+
+def xnnpack_flow(name: str, *, quantizer: Callable[[], Any] | None = None, **options: Any) -> TestFlow:
+    """`options` are those of `TestFlow`."""
+    defaults = {"partitioner": _partitioner, "preload": warm_up, "expectations": shipped_expectations(name)}
+    return TestFlow(name, backend="xnnpack", quantizer=quantizer, **(defaults | options))  # type: ignore[arg-type]
+
+
+FLOWS = [
+    xnnpack_flow("xnnpack", description="float"),
+    xnnpack_flow(
+        "xnnpack_dynamic_int8_per_channel",
+        quantizer=partial(int8_quantizer, dynamic=True),
+        description="int8 weights, activations quantized at run time",
+    ),
+    xnnpack_flow(
+        "xnnpack_static_int8_per_channel",
+        quantizer=int8_quantizer,
+        aliases=["xnnpack_static_int8"],
+        description="int8, a scale per weight channel",
+    ),
+    xnnpack_flow(
+        "xnnpack_static_int8_per_tensor",
+        quantizer=partial(int8_quantizer, per_channel=False),
+        description="int8, one scale per weight",
+    ),
+    xnnpack_flow(
+        "xnnpack_static_int8_quantized_io",
+        quantizer=int8_quantizer,
+        quantized_io=True,
+        description="int8, and the program takes and returns integers",
+    ),
+]

@@ -1,0 +1,120 @@
+"""`TestFlow`: a backend plus a lowering recipe."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from etsuite.flow.runners import HostRuntime
+from etsuite.reports.record import STAGES, Evidence
+
+if TYPE_CHECKING:
+    from etsuite.pipeline.trial import Trial
+
+Stage = Callable[["Trial"], None]
+PRECISIONS = ("float32", "float16", "bfloat16")
+
+
+class Runner(Protocol):
+    """Executes a lowered program. Both methods are called in the worker."""
+
+    @property
+    def evidence(self) -> Evidence: ...
+
+    def unavailable(self, trial: Trial) -> str | None:
+        """Why this machine cannot execute the program, which makes the verdict `lowered`; or None."""
+
+    def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
+        """The flat outputs for each flat sample, run in order on one loaded program."""
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Something that a backend does not claim to do. It is checked once the case has exported."""
+
+    reason: str
+    applies: Callable[[Trial], bool]
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """Something that a flow needs. `met` is asked in the pytest process, so it must import no backend."""
+
+    what: str
+    mend: str
+    met: Callable[[], bool]
+    to_run_only: bool = False  # without it the flow still lowers
+
+
+def needs_module(module: str, mend: str) -> Requirement:
+    """A requirement on a top-level Python package."""
+    return Requirement(f"the package {module}", mend, lambda: importlib.util.find_spec(module) is not None)
+
+
+@dataclass(frozen=True)
+class TestFlow:
+    """Every factory is called in a worker, afresh for each case. docs/flows.md describes the fields."""
+
+    __test__ = False
+
+    name: str
+    _: KW_ONLY
+    backend: str
+    partitioner: Callable[[], Any] | None = None
+    quantizer: Callable[[], Any] | None = None
+    passes: Callable[[], Sequence[Any]] | None = None
+    compile_config: Callable[[], Any] | None = None
+    runner: Runner = field(default_factory=HostRuntime)
+    stages: Mapping[str, Stage] = field(default_factory=dict)
+    precision: str = "float32"
+    strict: bool = False
+    serialize: bool = True
+    portable_fallback: bool = True
+    quantized_io: bool = False
+    timeout: float = 120.0
+    limits: Sequence[Limit] = ()
+    requires: Sequence[Requirement] = ()
+    env: Callable[[], Mapping[str, str]] = dict
+    preload: Callable[[TestFlow], None] | None = None
+    aliases: Sequence[str] = ()
+    expectations: Path | None = None
+    description: str = ""
+
+    def __post_init__(self) -> None:
+        for name in (self.name, *self.aliases):
+            if not re.fullmatch(r"[\w.:+-]+", name):
+                raise ValueError(f"name={name!r}: use letters, digits and any of _ . : + -")
+        if self.precision not in PRECISIONS:
+            raise ValueError(f"precision={self.precision!r}: choose from {', '.join(PRECISIONS)}")
+        for option in ("partitioner", "quantizer", "passes", "compile_config"):
+            value = getattr(self, option)
+            if value is not None and (not callable(value) or _is_built(value)):
+                raise TypeError(f"{option}= takes a function or class that makes one, not a {type(value).__name__}")
+        if unknown := set(self.stages) - set(STAGES):
+            raise ValueError(f"stages= has no {sorted(unknown)[0]!r}; the stages are {', '.join(STAGES)}")
+        if self.quantized_io and not self.quantize:
+            raise ValueError("quantized_io=True needs a quantizer")
+
+    @property
+    def quantize(self) -> bool:
+        return self.quantizer is not None or "quantize" in self.stages
+
+    @property
+    def is_delegated(self) -> bool:
+        """False for a flow that delegates nothing by design."""
+        return self.partitioner is not None or "lower" in self.stages
+
+    def missing(self) -> list[Requirement]:
+        return [requirement for requirement in self.requires if not requirement.met()]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _is_built(value: Any) -> bool:
+    """A partitioner instance is callable too, so calling it as a factory would fail obscurely."""
+    return not isinstance(value, type) and hasattr(value, "partition")

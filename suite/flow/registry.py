@@ -1,0 +1,145 @@
+"""Finds flows by name, glob or file."""
+
+import difflib
+import fnmatch
+import importlib.metadata
+import importlib.util
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from etsuite.flow.definition import TestFlow
+
+
+class UsageError(Exception):
+    """Wrong usage. The message gives the cause and the mend."""
+
+
+def import_file(path: Path) -> ModuleType:
+    """Import a user's file as a script would run, such that its classes can be sent to a worker."""
+    if not path.is_file():
+        raise UsageError(f"{path}: no such file")
+    path = path.resolve()
+    name = f"_etsuite_file_{path.stem}_{abs(hash(path))}"
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise UsageError(f"{path}: not a Python file")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        del sys.modules[name]
+        raise UsageError(f"{path} failed to import: {type(error).__name__}: {error}") from error
+    cloudpickle.register_pickle_by_value(module)
+    return module
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, sorted(known), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def _as_flows(value: Any, source: str) -> list[TestFlow]:
+    value = value() if callable(value) else value
+    flows = list(value) if isinstance(value, Iterable) else [value]
+    for flow in flows:
+        if not isinstance(flow, TestFlow):
+            raise UsageError(f"{source} gives a {type(flow).__name__}, not a TestFlow")
+    return flows
+
+
+class Registry:
+    """The flows of the `etsuite.flows` entry points, and any `extra` ones from conftest hooks."""
+
+    def __init__(self, extra: Iterable[Any] = ()) -> None:
+        self.flows: dict[str, TestFlow] = {}
+        self.broken: dict[str, str] = {}  # entry point -> its error
+        self._sources: dict[str, list[tuple[TestFlow, str]]] = {}
+        for entry in importlib.metadata.entry_points(group="etsuite.flows"):
+            try:
+                self._add(entry.load(), entry.value)
+            except Exception as error:  # one vendor's plugin must not take the others down
+                self.broken[entry.name] = f"{entry.value} failed to load: {type(error).__name__}: {error}"
+        for value in extra:
+            self._add(value, "a pytest_etsuite_flows hook")
+
+    def _add(self, value: Any, source: str) -> list[TestFlow]:
+        flows = _as_flows(value, source)
+        for flow in flows:
+            self.flows.setdefault(flow.name, flow)
+            for name in (flow.name, *flow.aliases):
+                owners = self._sources.setdefault(name.lower(), [])
+                if not any(owner is flow for owner, _ in owners):
+                    owners.append((flow, source))
+        return flows
+
+    def conflict(self, name: str) -> str | None:
+        owners = self._sources.get(name.lower(), [])
+        if len(owners) < 2:
+            return None
+        return f"two flows are named {name}: one from {owners[0][1]}, one from {owners[1][1]}. Rename one."
+
+    def select(self, specs: Sequence[str]) -> list[TestFlow]:
+        """The flows that the values of --flow name, in order and each once."""
+        terms = [term.strip() for spec in specs for term in spec.split(",") if term.strip()]
+        if not terms:
+            raise UsageError("--flow needs a name. `etsuite flows` lists them.")
+        found = [flow for term in terms for flow in self._find(term)]
+        for flow in found:
+            if conflict := self.conflict(flow.name):
+                raise UsageError(conflict)
+        return list({flow.name: flow for flow in found}.values())
+
+    def spec_of(self, flow: TestFlow) -> str:
+        """What to pass to --flow to get this flow again."""
+        source = self._sources[flow.name.lower()][0][1]
+        return source if source.rpartition(":")[0].endswith(".py") else flow.name
+
+    def _find(self, term: str) -> list[TestFlow]:
+        location, _, attribute = term.rpartition(":")
+        if location.endswith(".py"):
+            return self._from_file(Path(location), attribute)
+        if term.endswith(".py"):
+            raise UsageError(f"--flow {term}: name the flow too, as {term}:NAME")
+        if location and term.lower() not in self._sources:
+            return self._from_provider(location, attribute)
+        if matches := fnmatch.filter(self._sources, term.lower()):
+            return [self._sources[name][0][0] for name in matches]
+        broken = "".join(f"\nThe plugin {name} is broken: {error}" for name, error in self.broken.items())
+        hint = suggest(term.lower(), self._sources)
+        raise UsageError(f"--flow {term}: no such flow.{hint} `etsuite flows` lists them.{broken}")
+
+    def _from_provider(self, prefix: str, name: str) -> list[TestFlow]:
+        """`PREFIX:NAME` asks the function registered as PREFIX in `etsuite.flow_providers`."""
+        providers = importlib.metadata.entry_points(group="etsuite.flow_providers")
+        if prefix.lower() not in providers.names:
+            raise UsageError(f"--flow {prefix}:{name}: unknown prefix.{suggest(prefix, providers.names)}")
+        source = f"{prefix}:{name}"
+        known = self._sources.get(source.lower())
+        return [known[0][0]] if known else self._add(providers[prefix.lower()].load()(name), source)
+
+    def _from_file(self, path: Path, name: str) -> list[TestFlow]:
+        module, source = import_file(path), f"{path}:{name}"
+        named = {flow.name: flow for flow in vars(module).values() if isinstance(flow, TestFlow)}
+        if not hasattr(module, name) and name not in named:
+            raise UsageError(f"{path} defines no {name}.{suggest(name, [*vars(module), *named])}")
+        return self._add(named.get(name) or getattr(module, name), source)
+
+
+def require(flows: Iterable[TestFlow]) -> None:
+    """Refuse flows that cannot even lower on this machine."""
+    problems = [
+        f"the flow {flow.name} needs {requirement.what}. To mend: {requirement.mend}"
+        for flow in flows
+        for requirement in flow.missing()
+        if not requirement.to_run_only
+    ]
+    if problems:
+        raise UsageError("\n".join(problems))

@@ -1,0 +1,77 @@
+"""Reads the quantize and dequantize nodes of a graph."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from etsuite.oracle.replay import op_name, producer
+from etsuite.reports.record import QuantParams
+
+_FUSED = ("aten.relu", "aten.hardtanh", "aten.clamp", "aten.batch_norm")
+
+
+def is_dequantize(node: Any) -> bool:
+    return isinstance(node, fx.Node) and ".dequantize" in op_name(node)
+
+
+def is_quantize(node: Any) -> bool:
+    return isinstance(node, fx.Node) and ".quantize" in op_name(node)
+
+
+def is_qdq(node: fx.Node) -> bool:
+    return is_quantize(node) or is_dequantize(node) or ".choose_qparams" in op_name(node)
+
+
+def static_params(node: Any) -> QuantParams | None:
+    """The scale and zero point of a per-tensor node, if they are constants."""
+    if (is_quantize(node) or is_dequantize(node)) and isinstance(node.args[1], float):
+        return QuantParams(node.args[1], int(node.args[2]))
+    return None
+
+
+def _bits(node: fx.Node) -> int:
+    names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
+    options: dict[str, Any] = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    if options.get("quant_min") is None or options.get("quant_max") is None:
+        return 8 * node.all_input_nodes[0].meta["val"].element_size()
+    return math.ceil(math.log2(options["quant_max"] - options["quant_min"] + 1))
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """The quantization that a value has been through."""
+
+    bits: int | None = None  # the narrowest; None if the value is pure float
+    roundings: int = 0  # dequantize nodes on the longest path to it
+
+
+def lineages(graph: fx.Graph) -> dict[fx.Node, Lineage]:
+    found: dict[fx.Node, Lineage] = {}
+    for node in graph.nodes:
+        sources = [found[source] for source in node.all_input_nodes]
+        widths = [source.bits for source in sources if source.bits] + ([_bits(node)] if is_dequantize(node) else [])
+        roundings = max((source.roundings for source in sources), default=0) + is_dequantize(node)
+        found[node] = Lineage(min(widths, default=None), roundings)
+    return found
+
+
+def quantized_nodes(graph: fx.Graph) -> set[fx.Node]:
+    """The operators that run between a dequantize and a quantize, or on a quantized weight."""
+
+    def reaches_quantize(node: fx.Node) -> bool:
+        return any(
+            is_quantize(user) or ((producer(user) is node or op_name(user).startswith(_FUSED)) and reaches_quantize(user))
+            for user in node.users
+        )
+
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        if op_name(node) and not is_qdq(node):
+            inputs = node.all_input_nodes
+            weighted = any(is_dequantize(source) and not static_params(source) for source in inputs[1:])
+            fed = any(is_dequantize(source) or source in found for source in inputs)
+            if weighted or (fed and reaches_quantize(node)):
+                found.add(node)
+    return found

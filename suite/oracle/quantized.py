@@ -1,0 +1,62 @@
+"""The two questions about a quantized output: does it match its graph, and is that graph still the model?"""
+
+import math
+
+import torch
+
+from etsuite.oracle.finding import Finding, element, pooled, rms, snr_db
+from etsuite.oracle.qdq import Lineage
+
+DB_PER_BIT = 1.25
+_IMPRECISE = 3.0  # bounds
+
+
+def judge_agreement(
+    actual: list[torch.Tensor], graph: list[torch.Tensor], model: list[torch.Tensor], lineage: Lineage, step: float | None
+) -> Finding:
+    """One output over all samples, from the backend, the quantized graph and the float model."""
+    got, wanted = pooled(actual, graph)
+    if not (count := got.numel()):
+        return Finding(ratio=0.0)
+    error = got - wanted
+    peak, bias = float(error.abs().max()), abs(float(error.mean()))
+    if step and lineage.roundings <= 2:  # the input's rounding and the output's: a single operator
+        # Half a step more than the one allowed, since steps are counted in floating point.
+        checks = {
+            f"is {peak / step:.3g} steps from the quantized graph": peak / (1.5 * step),
+            f"is biased by {bias / step:.3g} steps": bias / (step * (0.3 + 1.5 / math.sqrt(count))),
+        }
+    else:
+        loss = torch.sub(*pooled(graph, model))
+        # A few elements can match the float model by luck, so the noise is at least that of one rounding.
+        noise = max(rms(loss), (step or rms(wanted) / 2 ** (lineage.bits or 8)) / 2, torch.finfo(torch.float32).tiny)
+        step = step or 0.0
+        drift = max(step, noise / 2) + 3 * rms(error - error.mean()) / math.sqrt(count)
+        checks = {
+            f"is {rms(error) / noise:.3g} times the quantization noise from the quantized graph": rms(error)
+            / max(2 * noise, 1.5 * step),
+            f"has an element {peak / noise:.3g} times the quantization noise from the quantized graph": peak
+            / max(8 * noise, 2 * float(loss.abs().max()) if loss.numel() else 0.0),
+            f"is biased by {bias / noise:.3g} times the quantization noise": bias / (1.01 * drift),
+        }
+    message, ratio = max(checks.items(), key=lambda check: check[1])
+    errors = [(a.double() - g.double()).abs().nan_to_num(0.0, 0.0, 0.0) for a, g in zip(actual, graph, strict=True)]
+    at = max(range(len(errors)), key=lambda i: float(errors[i].max()))
+    worst = element(actual[at], graph[at], errors[at])
+    if ratio <= 1:
+        return Finding(ratio=ratio, worst=worst)
+    return Finding("imprecise" if ratio <= _IMPRECISE else "mismatch", f"the result {message}", ratio, worst)
+
+
+def judge_loss(graph: list[torch.Tensor], model: list[torch.Tensor], bits: int) -> Finding:
+    if model[0].dtype == torch.bool:
+        quantized, right = pooled(graph, model)
+        share = float((quantized == right).double().mean())
+        lost, message = share < 0.75, f"the quantized graph agrees with the float model in {share:.0%} of elements"
+    else:
+        snr, floor = snr_db(*pooled(graph, model)), DB_PER_BIT * bits
+        lost, message = snr < floor, f"the quantized graph is {snr:.1f} dB from the float model, under {floor:g} dB"
+    if not lost:
+        return Finding()
+    error = (graph[0].double() - model[0].double()).abs().nan_to_num(0.0)
+    return Finding("quant_loss", message, worst=element(graph[0], model[0], error))

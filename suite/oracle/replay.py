@@ -1,0 +1,87 @@
+"""Runs an exported program's graph node by node, on a private copy of its state."""
+
+import copy
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from etsuite.oracle.ties import Selection, selection_behind
+
+
+def op_name(node: fx.Node) -> str:
+    """`aten.add.Tensor`, for an ATen or an edge-dialect node. Empty for anything that is no operator."""
+    schema = getattr(node.target, "_schema", None) if node.op == "call_function" else None
+    return f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}" if schema else ""
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def fresh(tree: Any) -> Any:
+    """A copy that a graph may mutate."""
+    return pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), tree)
+
+
+@dataclass
+class Outputs:
+    """What one call gave."""
+
+    values: list[Any]
+    selections: dict[int, Selection] = field(default_factory=dict)  # by position, for outputs that are indices
+
+
+class Replay:
+    """A snapshot of a program, which later passes over that program cannot change."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        self.module = program.graph_module
+        self.graph: fx.Graph = copy.deepcopy(program.graph)
+        self._inputs = [(spec.kind, spec.target) for spec in program.graph_signature.input_specs]
+        self._outputs = [(spec.kind, spec.target) for spec in program.graph_signature.output_specs]
+        stored = {**program.constants, **program.state_dict}
+        self.state = {name: fresh(stored[name]) for _, name in self._inputs if name in stored}
+
+    @property
+    def output_nodes(self) -> list[Any]:
+        return self._user_outputs(self.graph.output_node().args[0])
+
+    def run(
+        self,
+        samples: Sequence[Sequence[Any]],
+        interpreter: Callable[..., fx.Interpreter] = fx.Interpreter,
+        prepare: Callable[[Any], Any] = fresh,
+    ) -> list[Outputs]:
+        """Call the graph on each flat sample in turn. `prepare` copies every weight and input first."""
+        state = {name: prepare(value) for name, value in self.state.items()}
+        return [self._call(interpreter, state, [prepare(value) for value in sample]) for sample in samples]
+
+    def _call(self, interpreter: Callable[..., fx.Interpreter], state: dict[str, Any], sample: list[Any]) -> Outputs:
+        given = iter(sample)
+        arguments = [next(given) if kind == InputKind.USER_INPUT else state[name or ""] for kind, name in self._inputs]
+        nodes = self.output_nodes
+        # Indices are judged against the tensor that they point into, so then intermediate values must be kept.
+        readers = {at: reader for at, node in enumerate(nodes) if (reader := selection_behind(node))}
+        running = interpreter(self.module, garbage_collect_values=not readers, graph=self.graph)
+        running.extra_traceback = False
+        with torch.no_grad():
+            values = fresh(list(running.run(*arguments, enable_io_processing=False)))
+        for (kind, name), value in zip(self._outputs, values, strict=True):
+            if kind == OutputKind.BUFFER_MUTATION:
+                state[name or ""] = value
+        return Outputs(self._user_outputs(values), {at: read(running.env) for at, read in readers.items()})
+
+    def _user_outputs(self, values: Any) -> list[Any]:
+        return [value for (kind, _), value in zip(self._outputs, values, strict=True) if kind == OutputKind.USER_OUTPUT]
+
+
+def producer(node: fx.Node) -> fx.Node:
+    """The operator that made a value, looking through the unpacking of several results."""
+    return node.all_input_nodes[0] if node.target is operator.getitem else node

@@ -1,0 +1,24 @@
+"""What the pytest process asks of a worker."""
+
+from dataclasses import dataclass
+
+from etsuite.cases.case import Case
+from etsuite.flow.definition import Stage, TestFlow
+from etsuite.reports.record import STAGES, Result, short_op
+
+# A stage without a function is the flow's own.
+StageList = tuple[tuple[str, Stage | None], ...]
+DEFAULT_STAGES: StageList = tuple((name, None) for name in STAGES)
+
+
+@dataclass(frozen=True)
+class Job:
+    case: Case
+    flow: TestFlow
+    seed: int = 0
+    stages: StageList = DEFAULT_STAGES
+    keep_artifacts: str | None = None  # a folder
+
+    def blank_result(self) -> Result:
+        about = list(dict.fromkeys(short_op(op) for op in self.case.ops))
+        return Result(case=self.case.id, flow=self.flow.name, verdict="not_run", about=about, tags=sorted(self.case.tags))

@@ -1,0 +1,95 @@
+"""Which operators a case has, and which of them the backend took."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from etsuite.oracle import qdq
+from etsuite.oracle.reference import Reference
+from etsuite.oracle.replay import op_name
+from etsuite.reports.record import short_op
+
+_BOOKKEEPING = ("aten._assert", "aten.sym_", "aten.detach", "aten.lift_fresh", "executorch_prim.")
+
+
+def nodes_of(graph: fx.Graph, module: torch.nn.Module) -> Iterator[fx.Node]:
+    """The nodes of a graph and of its branches, but not of its delegates."""
+    for node in graph.nodes:
+        yield node
+        if node.op == "get_attr" and isinstance(branch := getattr(module, node.target, None), fx.GraphModule):
+            yield from nodes_of(branch.graph, branch)
+
+
+def computing(nodes: Iterable[fx.Node]) -> list[fx.Node]:
+    return [n for n in nodes if (name := op_name(n)) and not name.startswith(_BOOKKEEPING) and not qdq.is_qdq(n)]
+
+
+def count(nodes: Iterable[fx.Node]) -> dict[str, int]:
+    return dict(sorted(Counter(op_name(node) for node in computing(nodes)).items()))
+
+
+def delegates_of(module: fx.GraphModule) -> list[Any]:
+    held = [getattr(n.graph.owning_module, n.target, None) for n in nodes_of(module.graph, module) if n.op == "get_attr"]  # type: ignore[arg-type]
+    return [value for value in held if hasattr(value, "backend_id")]
+
+
+@functools.cache
+def _core_decompositions() -> dict[Any, Any]:
+    return dict(torch.export.default_decompositions().decomp_table)
+
+
+class _CoreRecorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if decompose := _core_decompositions().get(func):
+            with self:
+                if (result := decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                    return result
+        self.seen.add(str(func))
+        return func(*args, **(kwargs or {}))
+
+
+def core_ops(reference: Reference) -> set[str]:
+    """The operators after core decomposition. Decomposing a real run is some 30 times quicker than tracing one."""
+    recorder = _CoreRecorder()
+
+    class Recording(fx.Interpreter):
+        def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+            with recorder, enable_python_dispatcher():
+                return target(*args, **kwargs)
+
+    with contextlib.suppress(Exception):  # a faulty decomposition is for the lower stage to report
+        reference.replay.run(reference.samples[:1], Recording)
+    return {name for name in recorder.seen if name.startswith("aten.") and not name.startswith(_BOOKKEEPING)}
+
+
+def _origins(node: fx.Node) -> set[str]:
+    """Short names of the node's operator, and of those that it was decomposed from."""
+    names, sources = {short_op(op_name(node))}, list(node.meta.get("from_node") or ())
+    while sources:
+        source = sources.pop()
+        sources += source.from_node
+        if source.target.startswith("aten."):
+            names.add(short_op(source.target))
+    return names | {name.removesuffix("_copy") for name in names}
+
+
+def credited(about: Iterable[str], taken: list[fx.Node], left: list[fx.Node]) -> list[str]:
+    """The operators of which the backend took everything. One that was optimized away counts if nothing is left."""
+    if not taken:
+        return []
+    left = [node for node in left if not op_name(node).startswith("dim_order_ops.") or node.meta.get("from_node")]
+    took, remains = (set().union(*map(_origins, nodes)) for nodes in (taken, left))
+    return [op for op in about if not left or (op in took and op not in remains)]

@@ -1,0 +1,14 @@
+"""Does a backend's first-use work once, in the process that workers are forked from."""
+
+import torch
+
+from etsuite.cases.case import Case, Subject
+from etsuite.flow.definition import TestFlow
+from etsuite.pipeline.execute import execute
+from etsuite.pipeline.job import DEFAULT_STAGES, Job
+
+
+def lower_tiny_model(flow: TestFlow) -> None:
+    """Lower and serialize, but do not run: a process that has run a program may not be safe to fork."""
+    case = Case("warm_up", lambda: Subject(torch.nn.Linear(2, 2), [(torch.randn(2, 2),)]))
+    execute(Job(case, flow, stages=DEFAULT_STAGES[:-2]))

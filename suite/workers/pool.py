@@ -1,0 +1,82 @@
+"""One supervisor per backend, and the second and third runs that tell a real failure from a flaky one."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import msgspec
+import psutil
+
+from etsuite.flow.definition import TestFlow
+from etsuite.pipeline.job import Job
+from etsuite.reports.record import Result
+from etsuite.workers.supervisor import Supervisor
+
+_MAX_ZYGOTES = 4
+_STOCK_ALLOWANCE = 120.0  # seconds: without the shortcuts, quantizing one batch norm takes most of a minute
+
+
+@dataclass(frozen=True)
+class Settings:
+    stock: bool = False
+    rerun: bool = True
+    timeout: float | None = None  # overrides the flow's and the case's
+    memory: int = dataclasses.field(default_factory=lambda: int(0.8 * psutil.virtual_memory().total))
+
+
+class Pool:
+    def __init__(self, flows: Sequence[TestFlow], settings: Settings, tick: Callable[[], None] = lambda: None) -> None:
+        self._settings, self._tick, self._flows = settings, tick, flows
+        self._env = {flow.name: tuple(sorted(flow.env().items())) for flow in flows}
+        self._supervisors: dict[tuple[object, ...], Supervisor] = {}  # least recently used first
+        self.shortcuts: set[str] = set()
+
+    def supervisor(self, flow: TestFlow, stock: bool) -> Supervisor:
+        """Backends get a process each, so that one's import cannot change another's results."""
+        env = self._env[flow.name]
+        key = (flow.backend, env, stock)
+        if not (supervisor := self._supervisors.pop(key, None)):
+            if len(self._supervisors) >= _MAX_ZYGOTES:
+                self._supervisors.pop(next(iter(self._supervisors))).close()
+            kin = [other for other in self._flows if (other.backend, self._env[other.name]) == key[:2]]
+            supervisor = Supervisor(kin, dict(env), stock, self._tick)
+        self._supervisors[key] = supervisor
+        return supervisor
+
+    def run_once(self, job: Job, *, stock: bool | None = None, fresh: bool = False, allowance: float = 0.0) -> Result:
+        supervisor = self.supervisor(job.flow, self._settings.stock if stock is None else stock)
+        if fresh:
+            supervisor.retire_worker()
+        timeout = self._settings.timeout or max(job.case.timeout or 0.0, job.flow.timeout)
+        result = supervisor.run(job, timeout + allowance, self._settings.memory)
+        self.shortcuts.update(supervisor.shortcuts)
+        return result
+
+    def run(self, job: Job, apply_baseline: Callable[[Result], Result] = lambda result: result) -> Result:
+        first = apply_baseline(self.run_once(job))
+        if not first.fails_run or not self._settings.rerun:
+            return first
+        allowance = 0.0 if first.verdict == "timeout" or self._settings.stock else _STOCK_ALLOWANCE
+        second = self.run_once(job, stock=True, fresh=True, allowance=allowance)
+        if _agree(first, second):
+            return first
+        ours = not self._settings.stock and _agree(first, self.run_once(job, fresh=True))
+        if ours:
+            message = f"a fault of etsuite: {_outcome(second)} with --et-stock, but with its shortcuts {_outcome(first)}"
+        else:
+            message = f"first {_outcome(first)}, then in a fresh worker {_outcome(second)}"
+        flaky = msgspec.structs.replace(first, verdict="flaky", message=f"{message}: {first.message}", suite_fault=ours)
+        return apply_baseline(flaky)
+
+    def close(self) -> None:
+        while self._supervisors:
+            self._supervisors.popitem()[1].close()
+
+
+def _agree(first: Result, second: Result) -> bool:
+    # A slower run meets the same time limit at an earlier stage.
+    return first.verdict == second.verdict and (first.stage == second.stage or first.verdict == "timeout")
+
+
+def _outcome(result: Result) -> str:
+    return f"{result.verdict} at {result.stage}"
