@@ -104,12 +104,21 @@ def diff_runs(old: Run, new: Run) -> Diff:
 
 
 def _compare(old: Result | None, new: Result, snr_noise: float) -> Iterator[tuple[str, str, str]]:
+    if old and _known_flaky(old, new):
+        return
     if kind := _verdict_change(old, new):
         yield kind, _verdict(old) if old else "", _verdict(new)
     elif old and new.verdict not in FAILING:
         yield from _quiet_changes(old, new, snr_noise)
     elif old and (words := _failure_change(old, new)):
         yield "failing_differently", *words
+
+
+def _known_flaky(old: Result, new: Result) -> bool:
+    """A case that is expected to be flaky neither regresses nor is fixed."""
+    if new.verdict in FAILING:
+        return new.expected and new.baseline == "flaky"
+    return old.baseline == "flaky"
 
 
 def _verdict_change(old: Result | None, new: Result) -> str:

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import msgspec
 from packaging.version import Version
 
 from .causes import group_causes
-from .expectations import Entry, outcome, release
+from .expectations import EXECUTION_STAGES, Entry, outcome, release
 from .expectations_file import ExpectationsFile
 from .record import FAILING, ReportError, Result
 from .store import INFO_FILE, Run
+from .text import verdict_at
 
 _NEEDS_NO_REASON = ("pass", "lowered", "fallback")
 
@@ -32,17 +34,19 @@ class Update:
 
 
 def record_expectations(runs: Sequence[Run], out: Path, prune: bool = False) -> list[Update]:
-    """Write or update `out`: one file, or a folder with a file per flow. Of two results for a case, the later counts.
+    """Write or update `out`: one file, or a folder with a file per flow.
 
+    A case that fails in one run, and passes or fails differently in another on the same version, is flaky.
     With `prune`, cases that the runs do not hold are dropped, for the runs' own flows and versions.
     """
-    found: dict[Version, dict[tuple[str, str], Result]] = defaultdict(dict)
+    seen: dict[Version, dict[tuple[str, str], list[Result]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         version = release(run.info.packages.get("executorch", ""))
         if version is None:
             raise ReportError(f'{run.folder / INFO_FILE}: "packages" gives no version of executorch. Run again.')
-        held = found[version]
-        held.update({r.key: r for r in run.results if r.verdict != "not_run" or r.key not in held})
+        for result in run.results:
+            seen[version][result.key].append(result)
+    found = {version: {key: _sum_up(results) for key, results in held.items()} for version, held in seen.items()}
 
     flows_of = defaultdict(set)
     for flow in sorted({flow for held in found.values() for flow, _ in held}):
@@ -51,6 +55,18 @@ def record_expectations(runs: Sequence[Run], out: Path, prune: bool = False) -> 
 
     files = [ExpectationsFile(path) for path in flows_of]  # a malformed file stops us before any is written
     return [_update(file, flows_of[file.path], found, prune) for file in files]
+
+
+def _sum_up(results: list[Result]) -> Result:
+    """What several runs say of one case. Where none of them fails, the last counts."""
+    told = [result for result in results if result.verdict != "not_run" and not result.suite_fault] or results
+    failures = [result for result in told if result.verdict in FAILING]
+    if all(result.stage in EXECUTION_STAGES for result in failures):
+        told = [result for result in told if result.verdict != "lowered"] or told
+    outcomes = sorted({verdict_at(*outcome(result.verdict, result.stage)) for result in told})
+    if not failures or len(outcomes) == 1:
+        return told[-1]
+    return msgspec.structs.replace(failures[-1], verdict="flaky", message=f"from run to run: {', '.join(outcomes)}")
 
 
 def _update(
@@ -89,7 +105,7 @@ class _FlowUpdate:
         had = {case: entry for entry in self._entries() if entry.holds_for(self.version) for case in entry.cases}
         telling = {case: r for case, r in self.results.items() if _tells(r, had.get(case))}
         outcomes = {case: outcome(result.verdict, result.stage) for case, result in telling.items()}
-        fresh = {case for case in telling if case not in had or had[case].outcome != outcomes[case]}
+        fresh = {case for case, result in telling.items() if case not in had or not _stands(had[case], result)}
         gone = had.keys() - self.results.keys() if prune else set()
         self.update.added += len(fresh - had.keys())
         self.update.changed += len(fresh & had.keys())
@@ -140,6 +156,11 @@ class _FlowUpdate:
             twin = first.setdefault((entry.outcome, entry.reason, entry.versions), entry)
             if twin is not entry and not self.file.has_comment(entry):
                 twin.cases, entry.cases = sorted({*twin.cases, *entry.cases}), []
+
+
+def _stands(entry: Entry, result: Result) -> bool:
+    """No run can show that a case has stopped being flaky: only a person removes such an entry."""
+    return entry.foresees(result) or (entry.verdict == "flaky" and result.verdict != "unsupported")
 
 
 def _tells(result: Result, entry: Entry | None) -> bool:

@@ -54,6 +54,18 @@ class Entry:
     def holds_for(self, version: Version | None) -> bool:
         return self.versions is None or version in self.versions
 
+    def foresees(self, result: Result) -> bool:
+        # Undefined behaviour crashes one night and gives wrong numbers the next.
+        if self.verdict == "flaky":
+            return result.verdict in FAILING and result.verdict != "not_run"
+        return self.outcome == outcome(result.verdict, result.stage)
+
+    def is_silent_on(self, result: Result) -> bool:
+        """A good night does not fix a flaky case, nor does one that could not run it fix a failure to run."""
+        if self.verdict == "flaky":
+            return result.verdict not in FAILING
+        return result.verdict == "lowered" and self.needs_execution
+
 
 @dataclass
 class Baseline:
@@ -63,16 +75,16 @@ class Baseline:
     def apply(self, result: Result) -> Result:
         """A copy of the result that says what the baseline makes of it."""
         entry = self.entries.get(result.key)
-        if entry is None or (result.verdict == "lowered" and entry.needs_execution):
+        if entry is None or entry.is_silent_on(result):
             return msgspec.structs.replace(result, expected=False, known="", baseline="")
-        expected = entry.outcome == outcome(result.verdict, result.stage)
+        expected = entry.foresees(result)
         known = entry.reason if expected else ""
         return msgspec.structs.replace(result, expected=expected, known=known, baseline=entry.verdict)
 
 
 def outcome(verdict: str, stage: str) -> tuple[str, str]:
     """What must be equal for two verdicts to count as the same."""
-    return verdict, stage if verdict in FAILING else ""
+    return verdict, stage if verdict in FAILING and verdict != "flaky" else ""
 
 
 def release(version: str) -> Version | None:
@@ -173,7 +185,7 @@ def _entry(raw: dict[str, Any], where: str) -> Entry:
     if verdict not in allowed:
         choices = difflib.get_close_matches(verdict, allowed, n=1) or allowed
         raise _BadKey("verdict", f"{table.verdict!r} is no verdict to expect. Use {' or '.join(choices)}.")
-    if verdict in FAILING and table.stage is None:
+    if verdict in FAILING and verdict != "flaky" and table.stage is None:
         raise _BadKey("verdict", f'an expected {verdict} needs its stage. Add one, such as stage = "compare".')
 
     versions = None
@@ -203,7 +215,8 @@ def _read_path(path: Path) -> Iterator[Entry]:
         for result in run.results:
             if result.verdict != "not_run":
                 reason = result.known or first_line(result.message)
-                yield Entry(result.flow, result.verdict, result.stage, reason, versions, [result.case], where)
+                verdict = "flaky" if result.baseline == "flaky" else result.verdict
+                yield Entry(result.flow, verdict, result.stage, reason, versions, [result.case], where)
 
 
 def _nearest(running: Version | None, recorded: set[Version]) -> Version:

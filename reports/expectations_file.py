@@ -9,7 +9,6 @@ import tomlkit
 from packaging.version import Version
 
 from .expectations import ENTRY_HEADER, Entry, check_conflicts, parse_entries, read_text
-from .record import FAILING
 from .store import replace_file, writing
 
 _PREAMBLE = "# Written by `etsuite expect`, which keeps your comments and reasons.\n"
@@ -98,7 +97,7 @@ class ExpectationsFile:
         table = document["expect"][0]
         if source is None:
             table.update(flow=entry.flow, verdict=entry.verdict)
-            if entry.verdict in FAILING:
+            if entry.stage:
                 table["stage"] = entry.stage
             if entry.reason:
                 table["reason"] = entry.reason

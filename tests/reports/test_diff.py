@@ -66,3 +66,10 @@ def test_a_fix_exits_0_and_prints_json(result, store, cli):
     done = cli("diff", store([result("a", "error")]).folder, store([result("a")]).folder, "--json")
     assert json.loads(done.stdout)["fixed"] == [{"case": "a", "flow": "npu", "old": "error at lower", "new": "pass"}]
     assert done.exit_code == 0
+
+
+def test_a_case_known_to_be_flaky_neither_regresses_nor_is_fixed(result, store):
+    known = {"expected": True, "baseline": "flaky"}
+    old = store([result("a", "crash", **known), result("b"), result("c", "crash", **known)])
+    new = store([result("a", "mismatch", **known), result("b", "crash", **known), result("c")])
+    assert diff_runs(old, new).conclusion == "Nothing regressed."

@@ -182,3 +182,28 @@ def test_after_any_updates_each_version_expects_what_it_last_saw(runs):
         for version, outcomes in last.items():
             held = load_baseline([file], version).entries
             assert {case: entry.outcome for (_, case), entry in held.items()} == outcomes
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "recorded"),
+    [
+        (["crash", "mismatch"], "flaky"),
+        (["mismatch", "pass"], "flaky"),
+        (["lowered", "error"], "flaky"),
+        (["mismatch", "mismatch"], "mismatch"),
+        (["mismatch", "not_run"], "mismatch"),
+        (["mismatch", "lowered"], "mismatch"),
+        (["pass", "fallback"], "fallback"),
+    ],
+)
+def test_runs_that_disagree_on_a_failure_make_it_flaky(result, store, file, verdicts, recorded):
+    record_expectations([store([result("add[a]", verdict)]) for verdict in verdicts], file)
+    assert entries(file) == [(recorded, ["1.6.0"], ["add[a]"])]
+
+
+@pytest.mark.parametrize("later", ["crash", "mismatch", "pass"])
+def test_a_flaky_entry_outlives_any_one_of_its_verdicts(result, store, file, later):
+    record_expectations([store([result("add[a]", verdict)]) for verdict in ("crash", "mismatch")], file)
+    before = file.read_text()
+    record_expectations([store([result("add[a]", later)])], file)
+    assert file.read_text() == before

@@ -27,6 +27,9 @@ def baseline(tmp_path):
         (("mismatch", "compare"), ("imprecise", "compare"), True, False),
         (("mismatch", "compare"), ("pass", "compare"), False, True),
         (("mismatch", "compare"), ("not_run", ""), True, False),
+        (("flaky", "run"), ("crash", "run"), False, False),
+        (("flaky", "run"), ("mismatch", "compare"), False, False),
+        (("flaky", "run"), ("not_run", ""), True, False),
         (("pass", ""), ("fallback", "compare"), True, False),
         (("pass", ""), ("lowered", "serialize"), False, False),
         (("fallback", ""), ("fallback", "compare"), False, False),
@@ -107,3 +110,8 @@ def test_a_malformed_file_is_named_with_its_line(baseline, second, message):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ReportError, match=r"absent\.toml: No such file"):
         load_baseline([tmp_path / "absent.toml"], "1.6.0")
+
+
+def test_a_flaky_case_needs_no_stage_and_is_not_fixed_by_a_pass(baseline, result):
+    judged = baseline(entry("flaky").replace('stage = "compare"\n', "")).apply(result("add[1x2]"))
+    assert (judged.fails_run, judged.fixed) == (False, False)
