@@ -1,7 +1,7 @@
 """The shorthand for an elementwise operator of two tensors."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -43,11 +43,11 @@ def binary(
     values: tuple[Domain, Domain] = (signed, signed),
     dtype: torch.dtype = torch.float32,
     scalar: float | None = 1.5,
-    broadcasts: bool = False,
+    broadcasts: Sequence[str] = (),
     also: Vary = (),
     **extra: Call,
 ) -> Cases:
-    """`scalar` is a right operand to try, if the operator takes one. `broadcasts` adds all of `BROADCASTS`."""
+    """`scalar` is a right operand to try, if the operator takes one. `broadcasts` are keys of `BROADCASTS`."""
 
     def pair(left: tuple[Any, ...], right: tuple[Any, ...], make: Any = tensor, nhwc: bool = False) -> Call:
         first = tensor(*left, dtype=dtype, values=values[0], channels_last=nhwc)
@@ -58,7 +58,8 @@ def binary(
         "broadcast": pair((2, 1, 4, 5), (3, 1, 5)),
         "broadcast-channels_last": pair(SHAPE, (3, 1, 1), nhwc=True),
     }
-    vary: list[Any] = [ax.channels_last, (ax.rank0, *ax.any_empty), (ax.long, ax.rank7, *ax.any_dynamic[:2]), *also]
+    small, large = (ax.rank0, *ax.any_empty), (ax.long, ax.rank7, *ax.any_dynamic[:2])
+    vary: list[Any] = [ax.channels_last, *also]
     if scalar is not None:
         calls["scalar"] = call(function, tensor(*SHAPE, dtype=dtype, values=values[0]), scalar).tagged("scalar")
     if dtype.is_floating_point:
@@ -66,12 +67,12 @@ def binary(
         calls["nonfinite"] = call(function, column, row).tagged("nonfinite")
         vary.append(ax.any_float if not broadcasts else ax.float16)
     if broadcasts:
-        calls |= {label: pair(*shapes) for label, shapes in BROADCASTS.items()}
+        calls |= {label: pair(*BROADCASTS[label]) for label in broadcasts}
         calls["constant_per_channel"] = pair(SHAPE, (3, 1, 1), constant)
         calls["constant_rank0"] = pair(SHAPE, (), constant)
         calls["last_dim-channels_last"] = pair(SHAPE, (5,), nhwc=True)
         calls["per_sample-channels_last"] = pair(SHAPE, (2, 3, 1, 1), nhwc=True)
-        vary += [ax.first_channels_last, ax.second_channels_last, ax.first_constant, ax.other_float]
+        vary += [small, large, ax.first_channels_last, ax.second_channels_last, ax.first_constant, ax.other_float]
     else:
-        vary.append((ax.last_constant, ax.first_constant, ax.first_channels_last))
+        vary.append((*small, *large, ax.last_constant, ax.first_constant, ax.first_channels_last))
     return cases(op=op, name=name or function.__name__, vary=vary, form=calls | extra)(lambda form: form)

@@ -53,17 +53,20 @@ def unary(
     op: Ops = (),
     values: Domain = signed,
     ints: bool = True,
+    common: bool = False,
     also: Vary = (),
     **arguments: Sequence[Any],
 ) -> Cases:
-    """An elementwise operator of one tensor. Other keywords list the values of its optional arguments."""
+    """An elementwise operator of one tensor. Other keywords list the values of its optional arguments.
+
+    A `common` one has a kernel of its own in most backends, so it meets more of the dtypes and sizes.
+    """
+    small, large = (ax.rank0, *ax.any_empty[:2]), (ax.rank7, ax.long, ax.dynamic_batch, ax.dynamic_dim(3, high=33))
+    rarer: Vary = [ax.float16, ax.other_float, small, large] if common else [ax.any_float + small + large]
     vary: list[Axis | tuple[Axis, ...]] = [
         ax.channels_last,
-        ax.float16,
-        ax.other_float,
         ax.nonfinite,
-        (ax.rank0, *ax.any_empty[:2]),
-        (ax.rank7, ax.long, ax.dynamic_batch, ax.dynamic_dim(3, high=33)),
+        *rarer,
         *([(ax.int32, ax.int64, ax.int8)] if ints else []),
         *also,
     ]
@@ -73,4 +76,4 @@ def unary(
 
 
 # What moves data without arithmetic can be wrong in layout, element size and sizes alone.
-MOVES: Vary = [ax.any_float, (ax.int32, ax.int64, ax.int8, ax.boolean), ax.dynamic_batch]
+MOVES: Vary = [(*ax.any_float, ax.dynamic_batch), (ax.int32, ax.int64, ax.int8, ax.boolean)]

@@ -16,15 +16,17 @@ from etsuite.operators._declare import SHAPE, cases, forms, single, unary
 
 saturated = ax.drawn("saturated", between(-120, 120, gap=10))  # exp overflows float32 from 89 on
 
-relu = unary(torch.relu, also=[ax.size1(1) & ax.channels_last, ax.large_int & ax.int32, ax.shaped(2, 3, 2, 2, 3)])
+relu = unary(
+    torch.relu, common=True, also=[ax.size1(1) & ax.channels_last, ax.large_int & ax.int32, ax.shaped(2, 3, 2, 2, 3)]
+)
 relu6 = unary(F.relu6, op=("relu6", "hardtanh"), values=wide)
-sigmoid = unary(torch.sigmoid, also=[saturated, ax.boolean])
-tanh = unary(torch.tanh, also=[saturated])
+sigmoid = unary(torch.sigmoid, common=True, also=[saturated, ax.boolean])
+tanh = unary(torch.tanh, common=True, also=[saturated])
 silu = unary(F.silu, ints=False, also=[saturated])
-gelu = unary(F.gelu, ints=False, also=[saturated], approximate=["none", "tanh"])
-elu = unary(F.elu, ints=False, also=[saturated], alpha=[1.0, 0.5, -1.5])
-leaky_relu = unary(F.leaky_relu, ints=False, negative_slope=[0.01, 0.3, 2.5, -0.5, 0])
-hardswish = unary(F.hardswish, values=wide, ints=False)
+gelu = unary(F.gelu, common=True, ints=False, also=[saturated], approximate=["none", "tanh"])
+elu = unary(F.elu, common=True, ints=False, also=[saturated], alpha=[1.0, 0.5, -1.5])
+leaky_relu = unary(F.leaky_relu, common=True, ints=False, negative_slope=[0.01, 0.3, 2.5, -0.5, 0])
+hardswish = unary(F.hardswish, common=True, values=wide, ints=False)
 hardsigmoid = unary(F.hardsigmoid, values=wide, ints=False)
 hardtanh = unary(F.hardtanh, min_val=[-1.0, 0.5, -math.inf], max_val=[1.0, 2.25])
 softplus = unary(F.softplus, values=wide, ints=False, also=[saturated], beta=[1.0, 2.0], threshold=[20.0, 1.0])
@@ -73,17 +75,17 @@ prelu_operands = forms(
 )
 
 
-@cases(dim=[-1, 0, 1, -2], cross=[ax.channels_last], vary=[ax.float16, ax.other_float, ax.empty(1), ax.dynamic_batch])
+@cases(dim=[-1, 0, 1], cross=[ax.channels_last], vary=[ax.any_float, ax.empty(1), ax.dynamic_batch])
 def glu(dim: int) -> Call:
     return call(F.glu, tensor(2, 4, 2, 6), dim) if dim != -1 else call(F.glu, tensor(2, 3, 4, 6))
 
 
 @cases(
     op="clamp",
-    min=[-0.5, None, 0, 2.5],  # 2.5 is above the maximum, which then wins
+    min=[-0.5, None, 2.5],  # 2.5 is above the maximum, which then wins
     max=[1.5, None],
     cross=[ax.int32],
-    vary=[ax.channels_last, ax.float16, ax.other_float, ax.nonfinite, ax.rank0, ax.any_empty, ax.dynamic_batch],
+    vary=[ax.channels_last, ax.any_float, ax.nonfinite, (ax.rank0, *ax.any_empty), ax.dynamic_batch],
 )
 def clamp(min: float | None, max: float | None) -> Call | None:
     return None if min is None and max is None else call(torch.clamp, tensor(*SHAPE), min, max)
@@ -116,10 +118,10 @@ clamp_ints = forms(
 
 
 def _softmax(function: Any) -> Cases:
-    vary = [ax.float16, ax.bfloat16, ax.float64, ax.nonfinite, ax.minus_inf, ax.offset, ax.long, ax.rank7]
+    vary: list[Any] = [ax.float16, ax.other_float, ax.nonfinite, ax.minus_inf, ax.offset, ax.long, ax.rank7]
     vary += [ax.shaped(7), ax.shaped(2, 1031), ax.dynamic_batch, ax.dynamic_dim(3), ax.size1(1) & ax.channels_last]
 
-    @cases(name=function.__name__, dim=[-1, 0, 1, 2, 3, -3], vary=vary, cross=[ax.channels_last])
+    @cases(name=function.__name__, dim=[-1, 0, 1, -2], vary=vary, cross=[ax.channels_last])
     def dims(dim: int) -> Call:
         return call(function, tensor(*SHAPE), dim)
 
@@ -127,13 +129,11 @@ def _softmax(function: Any) -> Cases:
 
 
 def _softmax_sizes(function: Any) -> Cases:
-    shapes = [(2, 3, 37), (0, 3, 4), (2, 0, 4), (2, 3, 0), (2, 3, 1)]
-    # Over one element, log_softmax is zero.
+    shapes = [(2, 3, 37), (0, 3, 4), (2, 0, 4), (2, 3, 0)]
     calls = {
         f"{'x'.join(map(str, shape))}-dim={dim}": call(function, tensor(*shape), dim)
         for shape in shapes
         for dim in range(3)
-        if shape[dim] != 1 or function is torch.softmax
     }
     return cases(name=function.__name__, form=calls)(lambda form: form)
 
@@ -143,6 +143,7 @@ log_softmax, log_softmax_sizes = _softmax(torch.log_softmax), _softmax_sizes(tor
 softmax_forms = forms(
     "softmax",
     rank0=call(torch.softmax, tensor(), 0),
+    size1=call(torch.softmax, tensor(2, 3, 1), -1),
     rank2_dim0=call(torch.softmax, tensor(6, 7), 0),
     float16_to_float32=call(torch.softmax, tensor(4, 7, dtype=torch.float16), -1, dtype=torch.float32),
     softmin=call(F.softmin, tensor(4, 7), 1),

@@ -10,11 +10,12 @@ from etsuite.cases.case import Cases
 from etsuite.cases.operands import constant, scalar_input, tensor
 from etsuite.cases.values import between, large_int, nonzero, positive, signed
 from etsuite.operators import _axes as ax
-from etsuite.operators._binary import binary
+from etsuite.operators._binary import BROADCASTS, binary
 from etsuite.operators._declare import SHAPE, cases, forms, single
 
 f16, f32, i32, i64 = torch.float16, torch.float32, torch.int32, torch.int64
 _dtypes = [ax.int32, ax.int64, ax.int8, ax.mixed(i32, f32), ax.mixed(f16, f32), ax.mixed(torch.uint8, torch.int8)]
+_broadcasts = list(BROADCASTS)  # add and mul, whose operands may be swapped, share them out
 
 
 def _ints(*shape: int, **options: Any) -> Any:
@@ -38,7 +39,7 @@ def _scalars(function: Any) -> dict[str, Any]:
 
 add = binary(
     torch.add,
-    broadcasts=True,
+    broadcasts=_broadcasts[::2],
     also=[*_dtypes, ax.boolean, ax.large_int & ax.int32, ax.large_int & ax.int64, ax.size1(1) & ax.channels_last],
     alpha=call(torch.add, tensor(*SHAPE), tensor(*SHAPE), alpha=2.5),
     unlike_ranges=call(torch.add, tensor(4, 5, values=between(-200, 300)), tensor(4, 5, values=between(0.1, 0.2))),
@@ -46,14 +47,14 @@ add = binary(
 )
 sub = binary(
     torch.sub,
-    broadcasts=True,
+    broadcasts=_broadcasts,
     also=[*_dtypes, ax.large_int & ax.int32],
     alpha=call(torch.sub, tensor(*SHAPE), tensor(*SHAPE), alpha=2.5),
     **_scalars(torch.sub),
 )
 mul = binary(
     torch.mul,
-    broadcasts=True,
+    broadcasts=_broadcasts[1::2],
     also=[*_dtypes, ax.boolean, ax.mixed(f32, torch.bool), ax.drawn("big", between(5001, 9001)) & ax.int32],
     negative_scalar=call(torch.mul, tensor(4, 5), -0.75).tagged("scalar"),
     **_scalars(torch.mul),
@@ -61,7 +62,7 @@ mul = binary(
 div = binary(
     torch.div,
     values=(signed, nonzero),
-    broadcasts=True,
+    broadcasts=_broadcasts,
     also=_dtypes[:5],
     scalar_first=call(lambda x: 2.5 / x, tensor(4, 5, values=nonzero)).tagged("scalar").about("reciprocal"),
     **_scalars(torch.div),
@@ -82,7 +83,12 @@ def _alpha(function: Any) -> Cases:
     return cases(name=function.__name__, form=calls)(lambda form: form)
 
 
-add_alpha, sub_alpha, rsub_alpha = _alpha(torch.add), _alpha(torch.sub), _alpha(torch.rsub)
+add_alpha, sub_alpha = _alpha(torch.add), _alpha(torch.sub)
+rsub_alpha = forms(
+    "rsub",
+    alpha=call(torch.rsub, tensor(2, 3, 5), tensor(5), alpha=-2),
+    alpha_scalar=call(torch.rsub, tensor(4, 5), 0.5, alpha=3).tagged("scalar"),
+)
 rsub = single(
     "rsub", call(torch.rsub, tensor(*SHAPE), 1.5).tagged("scalar"), [ax.channels_last, ax.float16, ax.int32, ax.rank0]
 )
@@ -107,7 +113,7 @@ def _division(function: Any, name: str, op: str = "") -> Cases:
         name=name,
         op=op,
         values=(_dividend, _divisor),
-        also=[ax.int32, ax.int64, (ax.int8, ax.int16), ax.mixed(i32, f32)],
+        also=[ax.int32, (ax.int64, ax.int8, ax.int16), ax.mixed(i32, f32)],
         exact_multiples=call(function, tensor(6, 7, values=_whole), tensor(7, values=between(-4, 4, step=2, gap=1))),
         negative_scalar=call(function, tensor(4, 5, values=_dividend), -2).tagged("scalar"),
         int32_scalar=call(function, _ints(4, 5, values=_dividend), 3).tagged("scalar"),

@@ -166,6 +166,11 @@ grouped_transposed = after(
     _from(_TRANSPOSED, nn.ConvTranspose2d, (2, 4, 4, 5), 4, 4, 2, groups=2),
     _some("relu", "batch_norm", "batch_norm_relu", "hardtanh"),
 )
+narrowing_transposed = after(
+    "narrowing_conv_transpose2d",
+    _from(_TRANSPOSED, nn.ConvTranspose2d, (2, 6, 4, 5), 6, 4, 2, groups=2),
+    _some("batch_norm"),
+)
 square_transposed = after(
     "square_conv_transpose2d",
     _from(_TRANSPOSED, nn.ConvTranspose2d, (2, 4, 4, 5), 4, 4, 2, bias=False),

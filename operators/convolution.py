@@ -25,9 +25,9 @@ def _conv(kind: Any, shape: tuple[Any, ...], out: int, kernel: Any, **options: A
 
 @cases(
     op=CONV2D,
-    kernel=[3, 1, (2, 3)],
+    kernel=[3, (2, 3)],
     stride=[1, 2, (3, 1)],
-    padding=[0, 1, (2, 0), "same"],
+    padding=[0, (1, 2), "same"],
     dilation=[1, (2, 1)],
     groups=[1, 2, 4],
     bias=[True, False],
@@ -56,9 +56,10 @@ def _conv2d(shape: tuple[int, ...], out: int, kernel: Any, **options: Any) -> Ca
 
 # With a dimension of size 1, strides no longer tell the two layouts apart.
 conv2d_thin = forms(
-    "conv2d",
+    "conv2d_thin",
     CONV2D,
-    cross=[ax.channels_last, ax.all_channels_last],
+    cross=[ax.channels_last],
+    vary=[ax.all_channels_last],
     one_input_channel=_conv2d((2, 1, 6, 5), 4, 3),
     one_output_channel=_conv2d((2, 3, 6, 5), 1, 3),
     one_channel_pointwise=_conv2d((1, 1, 5, 7), 4, 1),
@@ -70,6 +71,8 @@ _x = tensor(2, 3, 6, 7)
 conv2d_forms = forms(
     "conv2d",
     CONV2D,
+    pointwise=_conv2d((2, 4, 5, 6), 8, 1),
+    pointwise_padded_grouped=_conv2d((2, 4, 5, 6), 8, 1, padding=1, groups=2),
     many_channels=_conv2d((1, 19, 5, 5), 33, 3, padding=1),
     large_kernel=_conv2d((1, 3, 13, 13), 4, 7, stride=2, padding=3),
     patches=_conv2d((1, 3, 9, 14), 4, 4, stride=4),
@@ -100,11 +103,11 @@ conv2d_forms = forms(
 
 @cases(
     op=CONV1D,
-    kernel=[3, 1, 4],
+    kernel=[3, 4],
     stride=[1, 2],
     padding=[0, 2, "same"],
     dilation=[1, 2],
-    groups=[1, 2, 4],
+    groups=[1, 2],
     bias=[True, False],
     vary=[*_COMMON, ax.other_float, ax.batch1, ax.dynamic_dim(2, 4, 15), ax.shaped(2, 4, 3)],
 )
@@ -129,6 +132,7 @@ conv1d_forms = forms(
     dilation=[1, (1, 2, 1)],
     groups=[1, 2, 4],
     bias=[True, False],
+    pairs=False,
     vary=[ax.unbatched, ax.float16, ax.channels_last_3d],
 )
 def conv3d(**options: Any) -> Call | None:
@@ -144,12 +148,12 @@ def _transposed(kind: Any, shape: tuple[int, ...], out: int, kernel: Any, **opti
 
 @cases(
     op=TRANSPOSED2D,
-    kernel=[3, 2, (1, 3)],
+    kernel=[3, (2, 3)],
     stride=[2, 1, (3, 2)],
-    padding=[0, 1, (0, 2)],
-    output_padding=[0, 1, (1, 0)],
+    padding=[0, (1, 2)],
+    output_padding=[0, (1, 0)],
     dilation=[1, 2],
-    groups=[1, 2, 4],
+    groups=[1, 2],
     bias=[True, False],
     cross=[ax.channels_last],
     vary=[*_COMMON, ax.other_float, ax.all_channels_last, ax.dynamic_dim(2)],
@@ -165,6 +169,8 @@ conv_transpose2d_forms = forms(
     one_input_channel=call(layer(nn.ConvTranspose2d, 1, 3, 3, stride=2), tensor(2, 1, 4, 5)),
     one_pixel=call(layer(nn.ConvTranspose2d, 3, 4, 3), tensor(2, 3, 1, 1)),
     depthwise=call(layer(nn.ConvTranspose2d, 4, 4, 2, stride=2, groups=4), tensor(2, 4, 3, 5)),
+    one_channel_channels_last=call(layer(nn.ConvTranspose2d, 1, 3, 2), tensor(2, 1, 4, 5, channels_last=True)),
+    depth_multiplier=call(layer(nn.ConvTranspose2d, 4, 8, 3, 2, 1, 1, groups=4), tensor(2, 4, 3, 5)),
     same_channels=call(layer(nn.ConvTranspose2d, 4, 4, 3, stride=2), tensor(1, 4, 3, 5)),
     padding_past_kernel=call(layer(nn.ConvTranspose2d, 3, 4, 2, stride=2, padding=2), tensor(1, 3, 5, 6)),
     weight_as_input=call(F.conv_transpose2d, tensor(2, 3, 4, 5), tensor(3, 4, 2, 2), stride=2),

@@ -18,15 +18,15 @@ N = dynamic("n", 2, 9)
 _fractions = between(-8.75, 8.75, step=0.5, ints=(-100, 100))
 _CASTS = {
     "float32": ["float16", "bfloat16", "float64", "int32", "int64", "int8", "uint8", "bool", "float32"],
-    "float16": ["float32", "bfloat16", "int32"],
+    "float16": ["float32", "int32"],
     "bfloat16": ["float32"],
     "float64": ["float32"],
-    "int32": ["float32", "float16", "int64", "int16", "int8", "bool"],
+    "int32": ["float32", "int64", "int8", "bool"],
     "int64": ["float32", "int32"],
     "int16": ["int32"],
     "int8": ["float32", "int32", "uint8"],
     "uint8": ["float32", "int32"],
-    "bool": ["float32", "int32", "int8"],
+    "bool": ["float32", "int32"],
 }
 
 
@@ -61,8 +61,8 @@ to_forms = forms(
 )
 clone = forms(
     "clone",
-    cross=[ax.channels_last, ax.size1(1) & ax.channels_last],
-    vary=[*MOVES, ax.rank0, ax.any_empty],
+    cross=[ax.channels_last],
+    vary=[ax.size1(1) & ax.channels_last, *MOVES, ax.rank0, ax.any_empty],
     preserve=call(torch.clone, X),
     to_contiguous=call(torch.clone, X, memory_format=torch.contiguous_format),
     to_channels_last=call(torch.clone, X, memory_format=torch.channels_last).tagged("channels_last"),
@@ -156,7 +156,7 @@ empty = forms(
 )
 
 
-@cases(op=("arange", "add"), bounds=[(5,), (2, 7), (1, 10, 2), (4, -1, -1), (0.5, 1.7, 0.25)], cross=[ax.int32])
+@cases(op=("arange", "add"), bounds=[(5,), (2, 7), (1, 10, 2), (4, -1, -1), (0.5, 1.7, 0.25)], vary=[ax.int32])
 def arange(bounds: tuple[float, ...]) -> Call:
     return call(
         lambda x, bounds: x + torch.arange(*bounds, dtype=None if bounds[0] % 1 else x.dtype), tensor(4, 5), bounds

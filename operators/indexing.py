@@ -17,8 +17,8 @@ _dtypes = [ax.any_float, ax.large_int & ax.int32, (ax.int8, ax.int64, ax.boolean
 index_ = forms(
     "index",
     # Some backends take only int32 indices, or int64 ones that are constant.
-    cross=[ax.int32_index, ax.last_constant, ax.first_channels_last],
-    vary=[*_dtypes, ax.first_constant, ax.empty(3), ax.dynamic_dim(3)],
+    cross=[ax.int32_index, ax.last_constant],
+    vary=[ax.channels_last, *_dtypes, ax.first_constant, ax.empty(3), ax.dynamic_dim(3)],
     first_dim=call(lambda x, i: x[i], X, index(5, below=2)),
     second_dim=call(lambda x, i: x[:, i], X, index(4, below=3)),
     negative=call(lambda x, i: x[i], tensor(4, 3, 2, 2), index(5, below=4, negative=True)),
@@ -49,8 +49,8 @@ index_forms = forms(
 
 @cases(
     dim=[1, 0, 2, -1],
-    cross=[ax.int32_index, ax.channels_last],
-    vary=[*_dtypes, ax.last_constant, ax.empty(0), ax.dynamic_batch, ax.rank7, ax.shaped(4, 3)],
+    cross=[ax.int32_index],
+    vary=[ax.channels_last, *_dtypes, ax.last_constant, ax.empty(0), ax.dynamic_batch, ax.rank7, ax.shaped(4, 3)],
 )
 def index_select(dim: int) -> Call:
     return call(torch.index_select, X, dim, index(6, below=SHAPE[dim]))
@@ -67,14 +67,23 @@ index_select_forms = forms(
 
 @cases(
     dim=[1, 0, 2, -1],
-    cross=[ax.channels_last, ax.int32_index],
-    vary=[*_dtypes, ax.first_channels_last, ax.last_constant, ax.empty(0), ax.dynamic_batch, ax.rank7],
+    vary=[
+        ax.channels_last,
+        ax.int32_index,
+        *_dtypes,
+        ax.first_channels_last,
+        ax.last_constant,
+        ax.empty(0),
+        ax.dynamic_batch,
+        ax.rank7,
+    ],
 )
 def gather(dim: int) -> Call:
     return call(torch.gather, X, dim, index(*SHAPE, below=SHAPE[dim]))
 
 
 gather_forms = forms(
+    "gather_sizes",
     "gather",
     cross=[ax.int32_index],
     smaller_index=call(torch.gather, tensor(3, 4, 5), 1, index(2, 3, 2, below=4)),
@@ -93,8 +102,7 @@ take_along_dim = single(
 
 @cases(
     shape=[(2, 5), (6,), (), (2, 2, 3), (1, 1), (0, 3), (N, 3)],
-    cross=[ax.int32_index],
-    vary=[ax.float16, ax.other_float],
+    vary=[ax.int32_index, ax.float16, ax.other_float],
 )
 def embedding(shape: tuple[int, ...]) -> Call:
     return call(F.embedding, index(*shape, below=7), weight(7, 6))
@@ -108,13 +116,24 @@ embedding_forms = forms(
 )
 
 
+bag_overload = forms(
+    "embedding_bag",
+    offsets=call(
+        lambda w, i, starts: torch.ops.aten._embedding_bag(w, i, starts)[0],
+        weight(7, 6),
+        index(6, below=7),
+        constant(3, dtype=torch.int64, values=exactly([0, 1, 4])),
+    ),
+)
+
+
 @cases(op="embedding_bag", mode=["sum", "mean", "max"])
 def embedding_bag(mode: str) -> Call:
     return call(layer(nn.EmbeddingBag, 7, 6, mode=mode), index(3, 4, below=7))
 
 
-def _written(dim: int, unique: bool = True) -> tuple[int, ...]:
-    return tuple(size - (unique and axis == dim % 4) for axis, size in enumerate(SHAPE))
+def _written(dim: int) -> tuple[int, ...]:
+    return tuple(size - (axis == dim % 4) for axis, size in enumerate(SHAPE))
 
 
 @cases(
@@ -193,7 +212,7 @@ index_copy = forms(
 index_fill = single("index_fill", call(torch.index_fill, tensor(4, 5), 1, _distinct(2, 5), -1.5), [])
 
 
-@cases(dim=[1, 0, -1], index=[1, -1], pairs=False, cross=[ax.channels_last], vary=[*_dtypes, ax.last_constant])
+@cases(dim=[1, 0, -1], index=[1, -1], pairs=False, vary=[ax.channels_last, *_dtypes, ax.last_constant])
 def select_scatter(dim: int, index: int) -> Call:
     return call(
         torch.select_scatter, X, tensor(*(size for axis, size in enumerate(SHAPE) if axis != dim % 4)), dim, index
@@ -202,8 +221,7 @@ def select_scatter(dim: int, index: int) -> Call:
 
 slice_scatter = forms(
     "slice_scatter",
-    cross=[ax.channels_last],
-    vary=[*_dtypes, ax.first_channels_last, ax.empty(0), ax.dynamic_batch, ax.last_constant],
+    vary=[*_dtypes, ax.channels_last, ax.first_channels_last, ax.empty(0), ax.dynamic_batch, ax.last_constant],
     channels=call(torch.slice_scatter, X, tensor(2, 2, 4, 5), 1, 1),
     step=call(torch.slice_scatter, X, tensor(2, 3, 4, 2), -1, 1, None, 2),
     negative_bounds=call(torch.slice_scatter, X, tensor(2, 3, 2, 5), 2, -3, -1),

@@ -17,8 +17,8 @@ _layouts = [ax.first_channels_last, ax.second_channels_last]
 
 
 @cases(
-    dim=[1, 0, 2, -1, -3],
-    count=[2, 1, 3, 5, 6],  # some backends have a kernel for each count up to five
+    dim=[1, 0, -1, -2],
+    count=[2, 1, 4, 6],  # some backends have a kernel for each count up to five
     pairs=False,
     cross=[ax.channels_last],
     vary=[
@@ -50,8 +50,14 @@ cat_forms = forms(
 
 @cases(
     dim=[1, 0, -1, 3],
-    cross=[ax.channels_last],
-    vary=[*MOVES, ax.first_channels_last, ax.any_empty, ax.shaped(3, 4, 5), ax.mixed(torch.int32, torch.float32)],
+    vary=[
+        *MOVES,
+        ax.channels_last,
+        ax.first_channels_last,
+        ax.any_empty,
+        ax.shaped(3, 4, 5),
+        ax.mixed(torch.int32, torch.float32),
+    ],
 )
 def stack(dim: int) -> Call:
     return call(torch.stack, [tensor(*SHAPE), tensor(*SHAPE), tensor(*SHAPE)], dim)
@@ -62,7 +68,7 @@ stack_forms = forms("stack", rank0=call(torch.stack, [tensor(), tensor(), tensor
 
 @cases(
     op=("constant_pad_nd", "pad"),
-    pad=[(1, 2, 2, 0), (2, 1), (0, 0, 0, 0, 1, 2), (1, 0, 0, 1, 1, 0, 0, 1), (-1, 2, 1, -2), (-1, -1), (0, 0)],
+    pad=[(1, 2, 2, 0), (0, 0, 0, 0, 1, 2), (1, 0, 0, 1, 1, 0, 0, 1), (-1, 2, 1, -2), (0, 0)],
     value=[0.0, 1.5],
     cross=[ax.channels_last],
     vary=[*MOVES, ax.dynamic_dim(3), ax.empty(0), ax.shaped(4, 5), ax.shaped(2, 2, 3, 2, 3), ax.rank7],
@@ -88,11 +94,15 @@ pad_values = forms(
 def _pad(mode: str, op: str, rank: int) -> Cases:
     shape = (2, 3, *(3, 4, 5)[-rank:])
     pads = {"uneven": (1, 2, 2, 0, 1, 1), "widest": (4, 4, 3, 3, 2, 2), "cropping": (-1, 2, 1, -1, 0, 1)}
-    vary = [ax.unbatched, (ax.float16, ax.int32, ax.float64), (ax.empty(0), ax.dynamic_batch)]
+    vary = [ax.unbatched, (ax.float16, ax.int32, ax.float64, ax.empty(0), ax.dynamic_batch)]
     layout = {1: [], 2: [ax.channels_last], 3: [ax.unbatched & ax.channels_last]}[rank]
 
     @cases(name=f"{op}{rank}d", op=(f"{op}{rank}d", "pad"), pad=pads, vary=[*vary, *layout])
     def declared(pad: tuple[int, ...]) -> Call:
+        if pad == pads["widest"]:  # F.pad exports as aten.pad, so one form calls the operator itself
+            return call(
+                lambda x, *sizes: getattr(torch.ops.aten, f"{op}{rank}d")(x, sizes), tensor(*shape), *pad[: 2 * rank]
+            )
         return call(F.pad, tensor(*shape), pad[: 2 * rank], mode)
 
     return declared

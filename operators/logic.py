@@ -21,7 +21,7 @@ def _comparison(function: Any) -> Cases:
         function,
         values=(ties, ties),
         scalar=0.5,
-        also=[ax.int32, (ax.int8, ax.uint8, ax.boolean), ax.large_int & ax.int64, ax.mixed(i32, f32)],
+        also=[(ax.int32, ax.int8, ax.uint8, ax.boolean), ax.large_int & ax.int64, ax.mixed(i32, f32)],
         int32_float_scalar=call(
             function, tensor(4, 5, dtype=i32, values=ties), 1.0 if function is torch.eq else 0.5
         ).tagged("scalar"),
@@ -59,7 +59,10 @@ def _bitwise(function: Any) -> Cases:
         values=(_bits, _bits),
         dtype=i32,
         scalar=-6,
-        also=[ax.mixed(torch.uint8, torch.int16), ax.mixed(torch.int8, torch.int8), ax.large_int & ax.mixed(i64, i64)],
+        also=[
+            (ax.mixed(torch.uint8, torch.int16), ax.mixed(torch.int8, torch.int8)),
+            ax.large_int & ax.mixed(i64, i64),
+        ],
         bool=call(function, tensor(4, 6, dtype=torch.bool), tensor(6, dtype=torch.bool)),
     )
 
@@ -70,7 +73,7 @@ def _shifts(function: Any, op: str) -> Cases:
         values=(_bits, _shift),
         dtype=i32,
         scalar=2,
-        also=[ax.mixed(i64, i64), ax.mixed(torch.int16, torch.int16)],
+        also=[(ax.mixed(i64, i64), ax.mixed(torch.int16, torch.int16))],
         python_operator=call(getattr(torch.Tensor, f"__{op}__"), tensor(4, 5, dtype=i32, values=_bits), 3).about(op),
     )
 

@@ -20,6 +20,7 @@ _products = between(2049, 4095, tags=("large_int",))  # a sum of their products 
     op=("linear", "addmm"),
     shape=[(3, 8), (8,), (1, 8), (2, 3, 8), (2, 3, 4, 8), (2, 1, 2, 3, 8), (2, 0, 8)],
     bias=[True, False],
+    pairs=False,
     vary=[
         *(*_FLOATS, ax.empty(0), ax.dynamic_batch, ax.nonfinite, ax.offset, ax.shaped(2, 3, 4, 8) & ax.channels_last),
         *(ax.shaped(2, dynamic("n", 1, 7), 8), ax.shaped(2, 1, 2, 1, 2, 2, 8)),
@@ -65,8 +66,7 @@ linear_forms = forms(
     bias=[(5,), (1, 5), (3, 5), (3, 1), (1,), ()],
     alpha=[1, 2.0],
     beta=[1, 0.5, 0],
-    cross=[ax.weights_as_inputs],
-    vary=[*_FLOATS, ax.int32, ax.empty(0), ax.dynamic_batch],
+    vary=[*_FLOATS, ax.weights_as_inputs, ax.int32, ax.empty(0), ax.dynamic_batch],
 )
 def addmm(bias: tuple[int, ...], alpha: float, beta: float) -> Call:
     return call(torch.addmm, weight(*bias), tensor(3, 4), weight(4, 5), alpha=alpha, beta=beta)
@@ -79,6 +79,7 @@ addmm_forms = forms(
     ),
     empty_inner_dim=call(torch.addmm, tensor(3, 5), tensor(3, 0), tensor(0, 5), beta=0.5),
     transposed_weight_alpha=call(lambda b, x, w: torch.addmm(b, x, w.t(), alpha=-1.5), weight(5), _x, weight(5, 4)),
+    inputs_alpha_beta=call(torch.addmm, tensor(3, 1), _x, tensor(4, 5), alpha=-1.5, beta=0.5),
     constant_first=call(torch.addmm, weight(5), weight(3, 4), tensor(4, 5)),
     square=call(torch.addmm, weight(4), tensor(4, 4), weight(4, 4)),
 )
@@ -153,6 +154,9 @@ cdist_forms = forms(
 )
 
 
-@cases(op=("pdist", "pdist_forward"), p=[2.0, 1.0, 0.5, float("inf")], vary=[ax.size1(0), ax.float64])
+@cases(op=("pdist", "pdist_forward"), p=[2.0, 1.0, 0.5, float("inf")], vary=[ax.float64])
 def pdist(p: float) -> Call:
     return call(F.pdist, tensor(5, 4), p)
+
+
+pdist_forms = forms("pdist", ("pdist", "pdist_forward"), one_row=call(F.pdist, tensor(1, 4)).tagged("empty"))

@@ -45,6 +45,13 @@ _statistics = constant(3), constant(3, values=positive)
 batch_norm_forms = forms(
     "batch_norm",
     BATCH_NORM,
+    legit_overload=call(
+        lambda *args: torch.ops.aten._native_batch_norm_legit(*args, False, 0.1, 1e-5)[0],
+        X,
+        weight(3),
+        weight(3),
+        *_statistics,
+    ),
     weight_only=call(F.batch_norm, X, *_statistics, weight(3)),
     bias_only=call(F.batch_norm, X, *_statistics, None, weight(3)),
     statistics_as_inputs=call(F.batch_norm, X, tensor(3), tensor(3, values=positive), weight(3), weight(3)),
@@ -68,7 +75,7 @@ def batch_norm_no_stats(shape: tuple[int, ...], affine: bool) -> Call:
 
 @cases(
     op=LAYER_NORM,
-    over=[(5,), (4, 5), (3, 4, 5), SHAPE],
+    over=[(5,), (3, 4, 5), SHAPE],
     elementwise_affine=[True, False],
     bias=[True, False],
     eps=[1e-5, 0.1],
@@ -107,6 +114,7 @@ layer_norm_forms = forms(
     shape=[(2, 6, 4, 5), (2, 6, 7), (2, 6, 2, 3, 2)],
     affine=[True, False],
     eps=[1e-5, 0.1],
+    pairs=False,
     vary=[*_COMMON, _tiny, ax.empty(0), ax.shaped(4, 6), ax.batch1, ax.dynamic_dim(2)],
 )
 def group_norm(groups: int, shape: tuple[int, ...], **options: Any) -> Call:

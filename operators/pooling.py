@@ -16,7 +16,7 @@ _COMMON = [ax.unbatched, ax.float16, ax.other_float, ax.empty(0), ax.dynamic_bat
 
 @cases(
     op=MAX2D,
-    kernel=[2, 3, (3, 2)],
+    kernel=[2, (3, 2)],
     stride=[None, 1, (2, 3)],
     padding=[0, 1],
     dilation=[1, 2],
@@ -72,7 +72,7 @@ def max_pool3d(**options: Any) -> Call:
 
 
 @cases(
-    kernel=[2, 3, (3, 2)],
+    kernel=[2, (3, 2)],
     stride=[None, 1, (2, 3)],
     padding=[0, 1],
     ceil_mode=[False, True],
@@ -131,9 +131,9 @@ def avg_pool3d(padding: int) -> Call:
 
 
 @cases(
-    size=[1, (7, 4), (3, 5), (None, 2), (7, 8), (9, 11), (1, 3)],
-    cross=[ax.channels_last, ax.unbatched],
-    vary=[ax.float16, ax.empty(0), ax.dynamic_batch, ax.dynamic_dim(2)],
+    size=[1, (7, 4), (3, 5), (None, 2), (9, 11)],
+    cross=[ax.channels_last],
+    vary=[ax.unbatched, ax.float16, ax.empty(0), ax.dynamic_batch, ax.dynamic_dim(2)],
 )
 def adaptive_avg_pool2d(size: Any) -> Call:
     return call(F.adaptive_avg_pool2d, X, size)

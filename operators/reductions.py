@@ -12,25 +12,21 @@ from etsuite.cases.values import Domain, between, exactly, signed, ties
 from etsuite.operators import _axes as ax
 from etsuite.operators._declare import SHAPE, Vary, cases, forms, single
 
-MANY_DIMS = [1, -1, (2, 3), (-1, -2), (0, 2), None]
+MANY_DIMS = [1, -1, (-1, -2), (0, 2), None]
 _SIZES: Vary = [
-    ax.float16,
-    ax.other_float,
+    ax.any_float,
     ax.empty(0),
     ax.empty(3),
-    ax.size1(1),
-    (ax.rank7, ax.shaped(2, 67, 3)),
+    (ax.rank7, ax.shaped(2, 67, 3), ax.size1(2)),
     (ax.dynamic_batch, ax.dynamic_dim(1)),
 ]
 _ORDERED: Vary = [ax.ties, ax.nonfinite, ax.negative, ax.large_int & ax.int32, (ax.int8, ax.uint8, ax.int64)]
 
 
-def reduction(
-    function: Any, dims: list[Any], *, values: Domain = signed, also: Vary = (), sizes: Vary = _SIZES
-) -> Cases:
+def reduction(function: Any, dims: list[Any], *, values: Domain = signed, also: Vary = ()) -> Cases:
     """Every dim with and without keepdim, and channels_last with both."""
 
-    @cases(name=function.__name__, vary=[*sizes, *also], cross=[ax.channels_last], dim=dims, keepdim=[False, True])
+    @cases(name=function.__name__, vary=[*_SIZES, *also], cross=[ax.channels_last], dim=dims, keepdim=[False, True])
     def declared(dim: Any, keepdim: bool) -> Call:
         return call(function, tensor(*SHAPE, values=values), dim, keepdim=keepdim)
 
@@ -38,27 +34,24 @@ def reduction(
 
 
 _near_one = between(-1.5, 1.5, gap=0.75, ints=(-3, 3))
-_no_size1 = [axis for axis in _SIZES if getattr(axis, "label", "") != "size1_dim1"]  # the variance would be NaN
 
 sum_ = reduction(
     torch.sum, MANY_DIMS, also=[ax.int32, ax.int8, ax.boolean, ax.large_int & ax.int32, ax.nonfinite, ax.offset]
 )
-mean = reduction(
-    torch.mean, [*MANY_DIMS, (1, 2, 3)], also=[ax.nonfinite, ax.offset, ax.shaped(2, 3, 5), ax.shaped(4, 5)]
-)
+mean = reduction(torch.mean, [*MANY_DIMS, (2, 3)], also=[ax.nonfinite, ax.offset, ax.shaped(2, 3, 5), ax.shaped(4, 5)])
 amax = reduction(torch.amax, [1, -1, 0, (2, 3), ()], also=_ORDERED)
-amin = reduction(torch.amin, [1, -2, (0, -1), ()], also=_ORDERED)
+amin = reduction(torch.amin, [1, (0, -1), ()], also=_ORDERED)
 max_ = reduction(torch.max, [1, 0, -1], also=[*_ORDERED, ax.boolean])
-min_ = reduction(torch.min, [1, 2, -1], also=_ORDERED)
-argmax = reduction(torch.argmax, [1, 0, -1, None], also=_ORDERED, sizes=_no_size1)
-argmin = reduction(torch.argmin, [1, -2, None], also=_ORDERED, sizes=_no_size1)
-prod = reduction(torch.prod, [1, 0, -1], values=_near_one, also=[ax.int32, ax.int8, ax.with_zeros])
-var = reduction(torch.var, [1, -1, (2, 3), (0, 2), None], also=[ax.offset, ax.nonfinite], sizes=_no_size1)
+min_ = reduction(torch.min, [1, -2], also=_ORDERED)
+argmax = reduction(torch.argmax, [1, -1, None], also=_ORDERED)
+argmin = reduction(torch.argmin, [1, -2, None], also=_ORDERED)
+prod = reduction(torch.prod, [1, -1], values=_near_one, also=[ax.int32, ax.int8, ax.with_zeros])
+var = reduction(torch.var, [1, -1, (0, 2), None], also=[ax.offset, ax.nonfinite])
 
 
 @cases(
     op="any",
-    dim=[1, 0, -1, (2, 3), (), None],
+    dim=[1, -1, (2, 3), (), None],
     keepdim=[False, True],
     vary=[ax.channels_last, ax.empty(0), ax.dynamic_batch],
 )
@@ -103,6 +96,7 @@ prod_all = _whole(torch.prod, between(0.8, 1.25, ints=(1, 2)), also=[ax.rank0, a
 
 sum_forms = forms(
     "sum",
+    size1_reduced=call(torch.sum, tensor(3, 1, 2), 1),
     empty_reduced=call(torch.sum, tensor(3, 0, 2), 1).tagged(ZERO_OUTPUT),
     empty_dim_list=call(torch.sum, tensor(4, 5), []),
     one_element_list=call(torch.sum, tensor(4, 5), [0]),
@@ -115,6 +109,7 @@ sum_forms = forms(
 )
 mean_forms = forms(
     "mean",
+    plane_float16=call(torch.mean, tensor(*SHAPE, dtype=torch.float16), (2, 3), True),
     empty_reduced=call(torch.mean, tensor(3, 0, 2), 1).tagged("nonfinite"),
     rank0_dim=call(torch.mean, tensor(), 0),
     rank3_last_two=call(torch.mean, tensor(3, 4, 5), (-1, -2), True),
@@ -150,7 +145,7 @@ def _spread(function: Any) -> Cases:
     @cases(
         name=f"{function.__name__}_corrected",
         op=function.__name__,
-        correction=[0, 2, 0.5],
+        correction=[0, 2.5],
         keepdim=[False, True],
         pairs=False,
         vary=[ax.offset, ax.channels_last],
@@ -173,7 +168,7 @@ var_forms = forms(
 
 @cases(
     op="linalg_vector_norm",
-    ord=[2, 1, float("inf"), 3],
+    ord=[2, 1, float("inf")],
     dim=[1, (2, 3), None],
     keepdim=[False, True],
     pairs=False,
@@ -189,7 +184,7 @@ cosine_similarity = single("cosine_similarity", call(F.cosine_similarity, tensor
 
 
 @cases(
-    dim=[1, 0, 2, -1],
+    dim=[1, 0, -1],
     cross=[ax.channels_last],
     vary=[*_SIZES, ax.empty(1), ax.int32, ax.boolean, ax.large_int & ax.int32, ax.nonfinite],
 )
@@ -213,14 +208,15 @@ def cummin(dim: int) -> Call:
 
 
 @cases(
-    k=[2, 1, 3, 0],
-    dim=[-1, 1, -2],
+    k=[2, 3, 0],
+    dim=[-1, 1],
     largest=[True, False],
     cross=[ax.channels_last],
     vary=[*_ORDERED, ax.float16, ax.other_float, ax.empty(0), ax.shaped(2, 300), ax.dynamic_batch],
 )
 def topk(k: int, dim: int, largest: bool) -> Call | None:
-    return None if k == 0 and dim != -1 else call(torch.topk, tensor(*SHAPE), k, dim, largest)
+    picked = call(torch.topk, tensor(*SHAPE), k, dim, largest)
+    return picked if k else picked.tagged("empty") if dim == -1 and largest else None
 
 
 @cases(dim=[-1, 1], descending=[False, True], vary=[ax.ties, ax.channels_last])

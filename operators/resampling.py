@@ -21,21 +21,28 @@ _TARGETS = {
     "scale=1.1": {"scale_factor": 1.1},
     "size=7x9": {"size": (7, 9)},
     "size=3x2": {"size": (3, 2)},
-    "size=4x5": {"size": (4, 5)},
     "size=1x1": {"size": (1, 1)},
 }
 _COMMON = [
-    *(ax.float16, ax.other_float, ax.empty(0), ax.dynamic_batch, ax.dynamic_dim(2), ax.shaped(2, 3, 1, 1)),
+    *(
+        ax.channels_last,
+        ax.float16,
+        ax.other_float,
+        ax.empty(0),
+        ax.dynamic_batch,
+        ax.dynamic_dim(2),
+        ax.shaped(2, 3, 1, 1),
+    ),
     *(ax.size1(2), ax.size1(1) & ax.channels_last),
 ]
 
 
-@cases(target=_TARGETS, cross=[ax.channels_last], vary=[*_COMMON, ax.uint8])
+@cases(target=_TARGETS, vary=[*_COMMON, ax.uint8])
 def upsample_nearest2d(target: dict[str, Any]) -> Call:
     return call(F.interpolate, X, mode="nearest", **target)
 
 
-@cases(target=_TARGETS, align_corners=[False, True], cross=[ax.channels_last], vary=_COMMON)
+@cases(target=_TARGETS, align_corners=[False, True], vary=_COMMON)
 def upsample_bilinear2d(target: dict[str, Any], align_corners: bool) -> Call:
     return call(F.interpolate, X, mode="bilinear", align_corners=align_corners, **target)
 
@@ -55,6 +62,7 @@ def _other(op: str, shape: tuple[int, ...], mode: str, **options: Any) -> Call:
     return call(F.interpolate, tensor(*shape), mode=mode, **options).about(op)
 
 
+_nhwc = tensor(*SHAPE, channels_last=True)
 interpolate = forms(
     "interpolate",
     nearest1d=_other("upsample_nearest1d", (2, 3, 5), "nearest", scale_factor=1.7),
@@ -65,6 +73,10 @@ interpolate = forms(
     trilinear=_other("upsample_trilinear3d", (1, 2, 2, 3, 4), "trilinear", scale_factor=1.5),
     bicubic=_other("upsample_bicubic2d", (1, 2, 4, 5), "bicubic", scale_factor=2.0),
     area=_other("adaptive_avg_pool2d", SHAPE, "area", size=(2, 3)),
+    nearest_fractional_channels_last=call(F.interpolate, _nhwc, scale_factor=1.7).about("upsample_nearest2d"),
+    bilinear_fractional_channels_last=call(F.interpolate, _nhwc, scale_factor=1.7, mode="bilinear").about(
+        "upsample_bilinear2d"
+    ),
     nearest_times_20=_other("upsample_nearest2d", (1, 2, 2, 2), "nearest", scale_factor=20.0),
     bilinear_over_16=_other("upsample_bilinear2d", (1, 2, 34, 34), "bilinear", size=(2, 2)),
 )

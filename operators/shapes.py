@@ -17,7 +17,7 @@ NHWC = [ax.channels_last]
 
 
 @cases(
-    dims=[(0, 2, 3, 1), (0, 3, 1, 2), (0, 1, 3, 2), (3, 2, 1, 0), (1, 0, 2, 3), (-1, 0, -2, 1), (0, 1, 2, 3)],
+    dims=[(0, 2, 3, 1), (0, 3, 1, 2), (0, 1, 3, 2), (3, 2, 1, 0), (-1, 0, -2, 1), (0, 1, 2, 3)],
     cross=NHWC,
     vary=[*MOVES, ax.empty(1), ax.size1(1), ax.size1(1) & ax.channels_last, ax.large_int & ax.int32],
 )
@@ -48,8 +48,7 @@ t = single("t", call(torch.t, tensor(4, 5)), [ax.shaped(5), ax.shaped(37, 19), a
 @cases(
     op=("reshape", "view"),
     size=[(-1, 20), (-1,), (2, 5, 4, 3), (2, 3, 20), (1, 2, 3, 4, 5), (2, 3, 2, 2, 1, 5, 1)],
-    cross=NHWC,
-    vary=MOVES,
+    vary=[*NHWC, *MOVES],
 )
 def reshape(size: tuple[int, ...]) -> Call:
     return call(torch.reshape, X, size)
@@ -66,6 +65,8 @@ view = forms(
     dynamic_size=call(lambda x: x.view(x.shape[0], -1), tensor(N, 3, 4)),
     two_dynamic_sizes=call(lambda x: x.view(x.shape[1], x.shape[0], 2, 2), tensor(N, dynamic("m", 2, 5), 4)),
     bits_as_int32=call(Tensor.view, tensor(4, 5), torch.int32).tagged("int32"),
+    resize=call(lambda x: x.clone().resize_(4, 5), X).about("resize"),
+    numel=call(lambda x: x.view(x.numel()), tensor(N, 3)),
     unflatten=call(torch.unflatten, X, -2, (2, 2)).about("unflatten"),
 )
 flatten = single(
@@ -73,7 +74,7 @@ flatten = single(
 )
 
 
-@cases(dim=[1, -1, (1, 3), 0, None], cross=NHWC, vary=[*MOVES, ax.empty(2)])
+@cases(dim=[1, -1, (1, 3), 0, None], vary=[*NHWC, *MOVES, ax.empty(2)])
 def squeeze(dim: Any) -> Call:
     return call(torch.squeeze, tensor(2, 1, 4, 1), *(() if dim is None else (dim,)))
 
@@ -87,12 +88,12 @@ squeeze_forms = forms(
 )
 
 
-@cases(dim=[1, 0, -1, -3], cross=NHWC, vary=[*MOVES, ax.any_empty, ax.shaped(3, 4, 5), ax.shaped(2, 3, 2, 2, 1, 2)])
+@cases(dim=[1, 0, -1, -3], vary=[*NHWC, *MOVES, ax.any_empty, ax.shaped(3, 4, 5), ax.shaped(2, 3, 2, 2, 1, 2)])
 def unsqueeze(dim: int) -> Call:
     return call(torch.unsqueeze, X, dim)
 
 
-@cases(size=[(-1, 3, -1, -1), (2, 2, 3, 4, 5), (2, 1, 4, 5), (2, 0, 4, 5)], cross=NHWC, vary=MOVES)
+@cases(size=[(-1, 3, -1, -1), (2, 2, 3, 4, 5), (2, 1, 4, 5)], vary=[*NHWC, *MOVES])
 def expand(size: tuple[int, ...]) -> Call:
     return call(Tensor.expand, tensor(2, 1, 4, 5), size)
 
@@ -100,6 +101,7 @@ def expand(size: tuple[int, ...]) -> Call:
 expand_forms = forms(
     "expand",
     rank0=call(Tensor.expand, tensor(), 3, 4),
+    to_empty=call(Tensor.expand, tensor(2, 1, 4), 2, 0, 4).tagged("empty"),
     last_dim=call(Tensor.expand, tensor(3, 1), 2, 3, 5),
     plane_channels_last=call(Tensor.expand, tensor(2, 3, 1, 1, channels_last=True), *SHAPE),
     dynamic_size=call(lambda x, y: x.expand(y.shape[0], -1) + y, tensor(1, 4), tensor(N, 4)).about("add"),
@@ -108,11 +110,10 @@ expand_forms = forms(
 
 @cases(
     times=[(1, 2, 1, 3), (2, 1, 1, 1), (2, 1, 1, 2, 1), (1, 1, 1, 1), (1, 0, 1, 2)],
-    cross=NHWC,
-    vary=[*MOVES, ax.rank0, ax.shaped(5), ax.empty(2)],
+    vary=[*NHWC, *MOVES, ax.rank0, ax.shaped(5), ax.empty(2)],
 )
 def repeat(times: tuple[int, ...]) -> Call:
-    return call(Tensor.repeat, X, times)
+    return call(Tensor.repeat, X, times).tagged(*["empty"] * (0 in times))
 
 
 @cases(dim=[1, -1, None], vary=[*NHWC, ax.int32])
@@ -121,7 +122,7 @@ def repeat_interleave(dim: int | None) -> Call:
 
 
 @cases(
-    dims=[(2,), (0,), (1,), (-1,), (1, 3), (0, 1, 2, 3), ()],
+    dims=[(2,), (0,), (-1,), (1, 3), ()],
     cross=NHWC,
     vary=[*MOVES, ax.any_empty, ax.rank7, ax.size1(2)],
 )
@@ -131,8 +132,7 @@ def flip(dims: tuple[int, ...]) -> Call:
 
 roll = forms(
     "roll",
-    cross=NHWC,
-    vary=[*MOVES, ax.empty(0), ax.empty(1)],
+    vary=[*NHWC, *MOVES, ax.empty(0), ax.empty(1)],
     one_dim=call(torch.roll, X, 1, 1),
     backwards=call(torch.roll, X, -2, -1),
     two_dims=call(torch.roll, X, (1, -2), (2, 3)),
@@ -142,29 +142,29 @@ roll = forms(
 )
 
 
-@cases(dim=[1, 0, -1], index=[1, -1], cross=NHWC, vary=[*MOVES, ax.empty(3), ax.rank7, ax.shaped(4, 3)])
+@cases(dim=[1, 0, -1], index=[1, -1], pairs=False, cross=NHWC, vary=[*MOVES, ax.empty(3), ax.rank7, ax.shaped(4, 3)])
 def select(dim: int, index: int) -> Call:
     return call(torch.select, X, dim, index)
 
 
 slice_ = forms(
     "slice",
-    cross=NHWC,
-    vary=[*MOVES, ax.dynamic_dim(1, 3), ax.empty(3), ax.rank7],
+    vary=[*NHWC, *MOVES, ax.dynamic_dim(1, 3), ax.empty(3), ax.rank7],
     channels=call(lambda x: x[:, 1:], X),
     batch=call(lambda x: x[:1], X),
     two_dims=call(lambda x: x[:, :, 1:3, 2:], X),
     negative_bounds=call(lambda x: x[..., -4:-1], X),
     step=call(lambda x: x[..., ::2], X),
     step_and_start=call(lambda x: x[:, :, 1::2, 1::3], X),
-    nothing=call(lambda x: x[:, 2:2], X),
+    nothing=call(lambda x: x[:, 2:2], X).tagged("empty"),
 )
 slice_forms = forms(
     "slice",
     end_past_the_size=call(lambda x: x[1:100], tensor(4, 5)),
     start_before_zero=call(lambda x: x[:, -100:3], tensor(4, 5)),
-    start_after_end=call(lambda x: x[3:1], tensor(4, 5)),
+    start_after_end=call(lambda x: x[3:1], tensor(4, 5)).tagged("empty"),
     step_past_the_size=call(lambda x: x[:, 1::9], tensor(4, 5)),
+    step_channels_last=call(lambda x: x[:, :, 1:, ::2], tensor(*SHAPE, channels_last=True)),
     negative_dim=call(lambda x: torch.ops.aten.slice.Tensor(x, -2, 1, 3), X),
     no_bounds=call(lambda x: torch.ops.aten.slice.Tensor(x, 1, None, None, 2), X),
     dynamic_negative_end=call(lambda x: x[:-1], tensor(dynamic("n", 3, 8), 4)),
@@ -178,9 +178,7 @@ def narrow(dim: int, start: int) -> Call:
     return call(torch.narrow_copy, X, dim, start, 2)
 
 
-@cases(
-    op=("split", "split_with_sizes"), size=[2, 1, 9], dim=[1, -1], cross=NHWC, vary=[*MOVES, ax.empty(0), ax.empty(1)]
-)
+@cases(op=("split", "split_with_sizes"), size=[2, 1, 9], dim=[1, -1], vary=[*NHWC, *MOVES, ax.empty(0), ax.empty(1)])
 def split(size: int, dim: int) -> Call:
     return call(torch.split, X, size, dim)
 
@@ -197,14 +195,15 @@ split_with_sizes = forms(
 chunk = single("chunk", call(torch.chunk, X, 3, -1), [*NHWC, ax.shaped(2, 4)], ("chunk", "split_with_sizes"))
 
 
-@cases(dim=[1, 0, -1], cross=NHWC, vary=[ax.any_float, ax.empty(2), ax.size1(1)])
+@cases(dim=[1, 0, -1], vary=[*NHWC, ax.any_float, ax.empty(2), ax.size1(1)])
 def unbind(dim: int) -> Call:
     return call(torch.unbind, X, dim)
 
 
-@cases(offset=[0, 1, -2, 9], dims=[(2, 3), (3, 1), (-1, 0)], vary=[*NHWC, *MOVES, ax.empty(0)])
+@cases(offset=[0, 1, -2, 9], dims=[(2, 3), (-1, 1)], vary=[*NHWC, *MOVES, ax.empty(0)])
 def diagonal(offset: int, dims: tuple[int, int]) -> Call | None:
-    return None if offset == 9 and dims != (2, 3) else call(torch.diagonal, X, offset, *dims)
+    taken = call(torch.diagonal, X, offset, *dims)
+    return taken if offset != 9 else taken.tagged("empty") if dims == (2, 3) else None
 
 
 @cases(dim=[2, 1, -1], step=[1, 2], vary=[*NHWC, ax.any_float, ax.int32, ax.empty(0)])

@@ -14,6 +14,8 @@ from etsuite.cases.case import Case, Cases
 from etsuite.cases.operands import dynamic
 
 Row = tuple[int, ...]  # which value each parameter takes
+Change = tuple[int, int]  # a parameter, and a value other than its first
+_WIDEST = 3  # changes in one row: each is another chance that a backend declines the case, and hides the others
 _LABEL = re.compile(r"[\w.=+-]+")  # safe in a node id and in a shell
 
 
@@ -127,28 +129,35 @@ class _Grid:
         return self.cross[row[-1] - 1].change(call) if call and row[-1] else call
 
     def _rows(self, pairs: bool) -> Iterator[Row]:
-        """Each value alone, which names the cause of a failure; then a greedy cover of the pairs."""
+        """Each value alone, which names the cause of a failure; then the pairs of values; then the crossed axes.
+
+        Those axes stay out of the pairs: a backend that declines channels_last would hide what it does with the rest.
+        """
         changes = [(column, at) for column, labels in enumerate(self.labels) for at in range(1, len(labels))]
         for change in changes:
             yield _with(self.plain, change)
-        crossed = len(self.labels) - 1
-        wanted = [(a, b) for a, b in itertools.combinations(changes, 2) if a[0] != b[0] and (pairs or b[0] == crossed)]
+        values = [change for change in changes if change[0] < len(self.values)]
+        if pairs:
+            yield from self._cover([(a, b) for a, b in itertools.combinations(values, 2) if a[0] != b[0]], values)
+        yield from self._cover([(value, axis) for axis in changes[len(values) :] for value in values], values)
+
+    def _cover(self, wanted: list[tuple[Change, Change]], values: list[Change]) -> Iterator[Row]:
+        """Greedily, rows in which each wanted pair meets."""
         missing = set(wanted)
         for pair in wanted:
             if pair not in missing or self._call(row := _with(self.plain, *pair)) is None:
                 continue
             chosen = list(pair)
-            for change in changes if pairs else ():
-                if row[change[0]] or not any((min(change, c), max(change, c)) in missing for c in chosen):
-                    continue
-                if self._call(wider := _with(row, change)):
+            for change in values:
+                helps = any((min(change, other), max(change, other)) in missing for other in chosen)
+                if helps and len(chosen) < _WIDEST and not row[change[0]] and self._call(wider := _with(row, change)):
                     row = wider
                     chosen.append(change)
             missing.difference_update(itertools.combinations(sorted(chosen), 2))
             yield row
 
 
-def _with(row: Row, *changes: tuple[int, int]) -> Row:
+def _with(row: Row, *changes: Change) -> Row:
     changed = dict(changes)
     return tuple(changed.get(column, at) for column, at in enumerate(row))
 
