@@ -1,0 +1,46 @@
+"""The `etsuite` command."""
+
+import sys
+
+import typer
+
+from etsuite.cli import check, doctor, flows, reduce, triage
+from etsuite.flow.registry import UsageError
+from etsuite.reports.record import ReportError
+from etsuite.reports.text import printable_lines
+
+_USAGE, _INTERRUPTED = 4, 2
+
+app = typer.Typer(help="Test ExecuTorch backends.", add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
+def run(context: typer.Context) -> None:
+    """Run the built-in cases under pytest, from any folder. Takes --flow and every other pytest argument."""
+    import pytest
+
+    raise typer.Exit(int(pytest.main(["--et-builtin", *context.args])))
+
+
+for _command in (flows.flows, doctor.doctor, check.check):
+    app.command()(_command)
+triage.register(app)
+reduce.register(app)
+
+
+def main() -> None:
+    """Exits as pytest does: 0 nothing unexpected, 1 something unexpected, 2 interrupted, 4 wrong usage."""
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("etsuite", sys.argv[1:] or ["--help"]) as context:
+            command.invoke(context)
+    except typer.Exit as done:
+        sys.exit(done.exit_code)
+    except (UsageError, ReportError) as error:
+        typer.echo("error: " + "\n".join(printable_lines(str(error))), err=True)
+        sys.exit(_USAGE)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except typer.TyperException as error:
+        error.show()
+        sys.exit(_USAGE)

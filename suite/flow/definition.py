@@ -79,9 +79,12 @@ class TestFlow:
     limits: Sequence[Limit] = ()
     requires: Sequence[Requirement] = ()
     env: Callable[[], Mapping[str, str]] = dict
+    tools: Callable[[], Mapping[str, str]] = dict
+    recipe: Callable[[TestFlow], str] | None = None
     preload: Callable[[TestFlow], None] | None = None
     aliases: Sequence[str] = ()
     expectations: Path | None = None
+    known_failures: Mapping[str, str] = field(default_factory=dict)  # text in a case's id -> why it fails
     description: str = ""
 
     def __post_init__(self) -> None:

@@ -13,11 +13,11 @@ _FUSED = ("aten.relu", "aten.hardtanh", "aten.clamp", "aten.batch_norm")
 
 
 def is_dequantize(node: Any) -> bool:
-    return isinstance(node, fx.Node) and ".dequantize" in op_name(node)
+    return isinstance(node, fx.Node) and ".dequantize_" in op_name(node)
 
 
 def is_quantize(node: Any) -> bool:
-    return isinstance(node, fx.Node) and ".quantize" in op_name(node)
+    return isinstance(node, fx.Node) and ".quantize_" in op_name(node)
 
 
 def is_qdq(node: fx.Node) -> bool:
@@ -62,7 +62,8 @@ def quantized_nodes(graph: fx.Graph) -> set[fx.Node]:
 
     def reaches_quantize(node: fx.Node) -> bool:
         return any(
-            is_quantize(user) or ((producer(user) is node or op_name(user).startswith(_FUSED)) and reaches_quantize(user))
+            is_quantize(user)
+            or ((producer(user) is node or op_name(user).startswith(_FUSED)) and reaches_quantize(user))
             for user in node.users
         )
 

@@ -12,7 +12,11 @@ _IMPRECISE = 3.0  # bounds
 
 
 def judge_agreement(
-    actual: list[torch.Tensor], graph: list[torch.Tensor], model: list[torch.Tensor], lineage: Lineage, step: float | None
+    actual: list[torch.Tensor],
+    graph: list[torch.Tensor],
+    model: list[torch.Tensor],
+    lineage: Lineage,
+    step: float | None,
 ) -> Finding:
     """One output over all samples, from the backend, the quantized graph and the float model."""
     got, wanted = pooled(actual, graph)

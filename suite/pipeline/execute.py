@@ -1,15 +1,12 @@
 """Runs a job's stages in order, and turns whatever ends them into a verdict."""
 
-import random
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy
-import torch
-
 from etsuite.cases.case import Unavailable, case_seed
+from etsuite.cases.given import seed_everything
 from etsuite.pipeline import artifacts, stages
 from etsuite.pipeline.job import Job
 from etsuite.pipeline.root_cause import root_cause
@@ -23,10 +20,7 @@ _AFTER = {"export": stages.after_export, "lower": stages.after_lower}
 def execute(job: Job, announce: Callable[[Result], None] = lambda _: None, read_log: Callable[[], str] = str) -> Result:
     """`announce` gets the result so far as each stage starts, so that a crash can be put down to its stage."""
     result = job.blank_result()
-    seed = case_seed(job.seed, job.case.id)
-    random.seed(seed)
-    numpy.random.seed(seed)
-    torch.manual_seed(seed)
+    seed_everything(case_seed(job.seed, job.case.id))
     with tempfile.TemporaryDirectory() as workdir:
         trial = Trial(job.case, job.flow, result, Path(workdir))
         try:

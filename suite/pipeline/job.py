@@ -21,4 +21,6 @@ class Job:
 
     def blank_result(self) -> Result:
         about = list(dict.fromkeys(short_op(op) for op in self.case.ops))
-        return Result(case=self.case.id, flow=self.flow.name, verdict="not_run", about=about, tags=sorted(self.case.tags))
+        return Result(
+            case=self.case.id, flow=self.flow.name, verdict="not_run", about=about, tags=sorted(self.case.tags)
+        )

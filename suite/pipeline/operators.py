@@ -36,7 +36,9 @@ def count(nodes: Iterable[fx.Node]) -> dict[str, int]:
 
 
 def delegates_of(module: fx.GraphModule) -> list[Any]:
-    held = [getattr(n.graph.owning_module, n.target, None) for n in nodes_of(module.graph, module) if n.op == "get_attr"]  # type: ignore[arg-type]
+    held = [
+        getattr(n.graph.owning_module, n.target, None) for n in nodes_of(module.graph, module) if n.op == "get_attr"
+    ]  # type: ignore[arg-type]
     return [value for value in held if hasattr(value, "backend_id")]
 
 

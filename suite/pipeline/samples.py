@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from etsuite.cases.case import Inputs
-from etsuite.oracle.replay import fresh, is_float
+from etsuite.oracle.replay import fresh
 
 _MAX_GROWTH = 64  # an upper bound further than this many times the example's size is not tried
 
@@ -40,23 +40,15 @@ def bind_strings(module: torch.nn.Module, samples: Sequence[Inputs]) -> list[Inp
     return [pytree.tree_map_only(str, lambda _: None, sample) for sample in samples]
 
 
-def redraw(sample: Inputs) -> Inputs:
-    """Another draw that stays in the unknown domain of the given one: its values, shuffled and shrunk a little."""
-
-    def draw(tensor: Any) -> Any:
-        if not is_float(tensor):
-            return tensor
-        values = tensor.reshape(-1)[torch.randperm(tensor.numel())].reshape(tensor.shape)
-        return torch.empty_like(tensor).copy_(values * torch.empty(tensor.shape).uniform_(0.75, 1.0))
-
-    return pytree.tree_map(draw, sample)
-
-
 def other_sizes(program: ExportedProgram, sample: Inputs) -> list[Inputs]:
     """The sample cut or tiled to the low end, the high end and the middle of its dynamic dimensions."""
     leaves, spec = pytree.tree_flatten(sample)
     user = [spec.kind.name == "USER_INPUT" for spec in program.graph_signature.input_specs]
-    values = [node.meta.get("val") for node, keep in zip(program.graph.find_nodes(op="placeholder"), user, strict=True) if keep]
+    values = [
+        node.meta.get("val")
+        for node, keep in zip(program.graph.find_nodes(op="placeholder"), user, strict=True)
+        if keep
+    ]
     shapes = [value.shape if isinstance(value, torch.Tensor) else () for value in values]
     sizes = [size.node for shape in shapes for size in shape if isinstance(size, torch.SymInt)]
     ranges = {}

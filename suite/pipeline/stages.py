@@ -40,7 +40,9 @@ def build(trial: Trial) -> None:
 def export_module(trial: Trial, module: torch.nn.Module, strict: bool = False) -> ExportedProgram:
     subject = trial.subject
     with samples.restoring_buffers(module, trial.mutated_buffers):
-        return torch.export.export(module, fresh(subject.samples[0]), dynamic_shapes=subject.dynamic_shapes, strict=strict)
+        return torch.export.export(
+            module, fresh(subject.samples[0]), dynamic_shapes=subject.dynamic_shapes, strict=strict
+        )
 
 
 def reference(trial: Trial) -> None:
@@ -177,7 +179,9 @@ def serialize(trial: Trial) -> None:
         return
     # Without this pass, a mutated buffer starts as whatever its memory held.
     signature = trial.edge.exported_program().graph_signature
-    state = [name for name, buffer in signature.inputs_to_buffers.items() if buffer in signature.buffers_to_mutate.values()]
+    state = [
+        name for name, buffer in signature.inputs_to_buffers.items() if buffer in signature.buffers_to_mutate.values()
+    ]
     passes = [InitializedMutableBufferPass(state)] if state else []
     try:
         program = trial.edge.to_executorch(ExecutorchBackendConfig(passes=passes))
@@ -188,7 +192,9 @@ def serialize(trial: Trial) -> None:
     trial.pte = bytes(program.buffer)
     trial.result.pte_sha256, trial.result.pte_bytes = hashlib.sha256(trial.pte).hexdigest(), len(trial.pte)
     needed = {f"{op.name}.{op.overload}".rstrip(".") for op in program.executorch_program.execution_plan[0].operators}
-    if absent := sorted(op for op in needed - Runtime.get().operator_registry.operator_names if op.startswith("aten::")):
+    if absent := sorted(
+        op for op in needed - Runtime.get().operator_registry.operator_names if op.startswith("aten::")
+    ):
         raise Stop("unsupported", f"no kernel for {', '.join(absent)}")
 
 

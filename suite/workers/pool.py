@@ -9,7 +9,7 @@ import psutil
 
 from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.job import Job
-from etsuite.reports.record import Result
+from etsuite.reports.record import FAILING, Result
 from etsuite.workers.supervisor import Supervisor
 
 _MAX_ZYGOTES = 4
@@ -27,21 +27,26 @@ class Settings:
 class Pool:
     def __init__(self, flows: Sequence[TestFlow], settings: Settings, tick: Callable[[], None] = lambda: None) -> None:
         self._settings, self._tick, self._flows = settings, tick, flows
-        self._env = {flow.name: tuple(sorted(flow.env().items())) for flow in flows}
         self._supervisors: dict[tuple[object, ...], Supervisor] = {}  # least recently used first
+        self._envs: dict[object, tuple[tuple[str, str], ...]] = {}
         self.shortcuts: set[str] = set()
 
     def supervisor(self, flow: TestFlow, stock: bool) -> Supervisor:
         """Backends get a process each, so that one's import cannot change another's results."""
-        env = self._env[flow.name]
+        env = self._env_of(flow)
         key = (flow.backend, env, stock)
         if not (supervisor := self._supervisors.pop(key, None)):
             if len(self._supervisors) >= _MAX_ZYGOTES:
                 self._supervisors.pop(next(iter(self._supervisors))).close()
-            kin = [other for other in self._flows if (other.backend, self._env[other.name]) == key[:2]]
-            supervisor = Supervisor(kin, dict(env), stock, self._tick)
+            kin = [other for other in self._flows if other.backend == flow.backend and self._env_of(other) == env]
+            supervisor = Supervisor(kin or [flow], dict(env), stock, self._tick)
         self._supervisors[key] = supervisor
         return supervisor
+
+    def _env_of(self, flow: TestFlow) -> tuple[tuple[str, str], ...]:
+        if flow.env not in self._envs:
+            self._envs[flow.env] = tuple(sorted(flow.env().items()))
+        return self._envs[flow.env]
 
     def run_once(self, job: Job, *, stock: bool | None = None, fresh: bool = False, allowance: float = 0.0) -> Result:
         supervisor = self.supervisor(job.flow, self._settings.stock if stock is None else stock)
@@ -53,7 +58,7 @@ class Pool:
         return result
 
     def run(self, job: Job, apply_baseline: Callable[[Result], Result] = lambda result: result) -> Result:
-        first = apply_baseline(self.run_once(job))
+        first = _foreseen(job.flow, apply_baseline(self.run_once(job)))
         if not first.fails_run or not self._settings.rerun:
             return first
         allowance = 0.0 if first.verdict == "timeout" or self._settings.stock else _STOCK_ALLOWANCE
@@ -62,7 +67,9 @@ class Pool:
             return first
         ours = not self._settings.stock and _agree(first, self.run_once(job, fresh=True))
         if ours:
-            message = f"a fault of etsuite: {_outcome(second)} with --et-stock, but with its shortcuts {_outcome(first)}"
+            message = (
+                f"a fault of etsuite: {_outcome(second)} with --et-stock, but with its shortcuts {_outcome(first)}"
+            )
         else:
             message = f"first {_outcome(first)}, then in a fresh worker {_outcome(second)}"
         flaky = msgspec.structs.replace(first, verdict="flaky", message=f"{message}: {first.message}", suite_fault=ours)
@@ -71,6 +78,13 @@ class Pool:
     def close(self) -> None:
         while self._supervisors:
             self._supervisors.popitem()[1].close()
+
+
+def _foreseen(flow: TestFlow, result: Result) -> Result:
+    reason = next((why for text, why in flow.known_failures.items() if text in result.case), None)
+    if reason is None or result.expected or result.verdict not in FAILING:
+        return result
+    return msgspec.structs.replace(result, expected=True, known=reason)
 
 
 def _agree(first: Result, second: Result) -> bool:

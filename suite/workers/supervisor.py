@@ -47,7 +47,9 @@ def _describe_exit(code: int) -> str:
 class Supervisor:
     """Owns one zygote and, at any time, at most one worker forked from it."""
 
-    def __init__(self, flows: Sequence[TestFlow], env: Mapping[str, str], stock: bool, tick: Callable[[], None]) -> None:
+    def __init__(
+        self, flows: Sequence[TestFlow], env: Mapping[str, str], stock: bool, tick: Callable[[], None]
+    ) -> None:
         """`tick` is called while waiting, and may raise to abandon the wait."""
         self._flows, self._env, self._stock, self._tick = flows, env, stock, tick
         self._preload = [flow for flow in flows if flow.preload]
@@ -66,7 +68,15 @@ class Supervisor:
         path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
         with self._log.open("ab") as log:
             self._zygote = subprocess.Popen(
-                [sys.executable, "-P", "-m", "etsuite.workers.zygote", str(theirs.fileno()), str(lifeline), self._scratch],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "etsuite.workers.zygote",
+                    str(theirs.fileno()),
+                    str(lifeline),
+                    self._scratch,
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -167,7 +177,9 @@ class Supervisor:
             self.retire_worker()
         return result
 
-    def _wait(self, process: psutil.Process, connection: Connection, started: float, timeout: float, memory: int) -> None:
+    def _wait(
+        self, process: psutil.Process, connection: Connection, started: float, timeout: float, memory: int
+    ) -> None:
         while not connection.poll(_POLL):
             self._tick()
             if not _alive(process):  # a tool that it started may still hold the connection open

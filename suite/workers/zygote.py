@@ -34,7 +34,7 @@ def _load(stock: bool, quantized: bool, preload: bytes) -> list[str]:
     import torch
 
     # In this order: the other way round, XNNPACK returns a number for log(NaN).
-    import executorch.runtime  # noqa: F401  # isort: skip
+    import executorch.runtime  # isort: skip
     import executorch.kernels.quantized  # noqa: F401  # isort: skip
 
     from etsuite import shortcuts

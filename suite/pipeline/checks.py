@@ -1,0 +1,101 @@
+"""Ready checks for `Pipeline.check`. Each looks at the newest graph that the stages before it have made.
+
+After `lower`, that graph holds what was left on the CPU. An operator is a short name (`softmax`) or an overload.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from etsuite.flow.definition import Stage
+from etsuite.reports.record import short_op
+
+if TYPE_CHECKING:
+    from etsuite.pipeline.trial import Trial
+
+
+class CheckFailed(AssertionError):
+    """A check of a pipeline does not hold."""
+
+
+def _require(holds: object, message: str) -> None:
+    if not holds:
+        raise CheckFailed(message)
+
+
+def _operators(trial: Trial) -> list[str]:
+    from etsuite.oracle.replay import op_name
+    from etsuite.pipeline.operators import nodes_of
+
+    module: Any
+    if hasattr(trial, "lowered"):
+        graph, module = trial.lowered.graph, trial.lowered.module
+    else:
+        _require(hasattr(trial, "float_program"), "there is no graph before the reference stage")
+        if hasattr(trial, "program"):
+            module = trial.program.graph_module
+        else:
+            module = trial.quantized_module or trial.float_program.graph_module
+        graph = module.graph
+    return sorted({name for node in nodes_of(graph, module) if (name := op_name(node))})
+
+
+def _matching(op: str, names: list[str]) -> list[str]:
+    if op.count(".") == 2:
+        return [name for name in names if name == op]
+    return [name for name in names if short_op(op) in (short_op(name), short_op(name).removesuffix("_copy"))]
+
+
+def ops_present(*ops: str) -> Stage:
+    def check(trial: Trial) -> None:
+        names = _operators(trial)
+        for op in ops:
+            _require(_matching(op, names), f"{op} is not in the graph, which has: {', '.join(names) or 'nothing'}")
+
+    return check
+
+
+def ops_absent(*ops: str) -> Stage:
+    def check(trial: Trial) -> None:
+        import torch
+
+        names = _operators(trial)
+        # A misspelt operator would be absent from every graph.
+        known = [name.replace("::", ".") + "." for name in torch._C._dispatch_get_all_op_names()]
+        for op in ops:
+            _require(_matching(short_op(op), known), f"there is no operator named {op}")
+            _require(not (found := _matching(op, names)), f"the graph still has {', '.join(found)}")
+
+    return check
+
+
+def delegate_count(number: int) -> Stage:
+    def check(trial: Trial) -> None:
+        _require(hasattr(trial, "lowered"), "delegates can be counted only after the lower stage")
+        _require(trial.result.delegates == number, f"{trial.result.delegates} delegates, expected {number}")
+
+    return check
+
+
+def quantize_nodes_present() -> Stage:
+    def check(trial: Trial) -> None:
+        _require(any("quantize" in name.split(".")[1] for name in _operators(trial)), "the graph has no quantize node")
+
+    return check
+
+
+def _floor(field: str, least: float) -> Stage:
+    def check(trial: Trial) -> None:
+        value = getattr(trial.result, field)
+        _require(value is not None, f"{field} is known only after the compare stage, for an output with values")
+        _require(value >= least, f"{field} is {value:.6g}, under {least:g}")
+
+    return check
+
+
+def min_snr(db: float) -> Stage:
+    return _floor("snr_db", db)
+
+
+def min_cosine(cosine: float) -> Stage:
+    return _floor("cosine", cosine)

@@ -1,0 +1,187 @@
+"""Crosses cases with the chosen flows, and settles which of them run, and in what order."""
+
+import contextlib
+import sys
+from collections import Counter
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import pytest
+
+from etsuite.cases.case import Case, Cases, case_seed
+from etsuite.cases.catalogue import cases_in
+from etsuite.flow.definition import TestFlow
+from etsuite.flow.registry import UsageError, suggest
+from etsuite.plugin import planning, provenance
+from etsuite.plugin.arguments import take_built_in
+from etsuite.plugin.execution import SLOT, Executor, Slot
+from etsuite.plugin.messages import Plan, Refusal, Shared
+from etsuite.plugin.nodes import BuiltInModule, CaseItem, item_name
+from etsuite.reports.record import short_op
+
+
+class Collector:
+    def __init__(
+        self,
+        config: pytest.Config,
+        flows: Sequence[TestFlow],
+        executor: Executor,
+        shared: Shared,
+        send: Callable[[Plan | Refusal], None],
+    ) -> None:
+        self._config, self._flows, self._executor, self._shared, self._send = config, flows, executor, shared, send
+        self._built_in = {entry.label: entry for entry in take_built_in(config)}
+        self._ops = {short_op(op) for value in config.option.et_op or () for op in value.split(",")}
+        self._ids = set(config.option.et_case or ())
+        self._named_files = {
+            (config.invocation_params.dir / a.partition("::")[0]).resolve() for a in config.args if "::" in a
+        }
+        cache = getattr(config, "cache", None)
+        self._last_failed = cache.get("cache/lastfailed", {}) if cache and config.getoption("lf") else {}
+        self._seen_ops: set[str] = set()
+        self._seen_ids: set[str] = set()
+        self._seen_names: set[tuple[str, str]] = set()
+        self._marks: set[str] = set()
+        self._selection = ""
+        self._refused = False
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        if isinstance(collector, pytest.Module) and not isinstance(collector, BuiltInModule):
+            import torch
+
+            torch.manual_seed(case_seed(self._config.option.et_seed, collector.path.name))  # for tensors made at import
+        report = yield
+        if isinstance(collector, pytest.Session) and report.passed:
+            report.result += [
+                BuiltInModule.from_parent(collector, path=entry.path, nodeid=label, module=entry.module)
+                for label, entry in self._built_in.items()
+            ]
+        elif type(collector) is pytest.Module and report.passed:
+            _send_by_value(collector.obj)
+        return report
+
+    def pytest_plugin_registered(self, plugin: object) -> None:
+        if str(getattr(plugin, "__file__", "")).endswith("conftest.py"):
+            _send_by_value(plugin)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, collector: pytest.Module, obj: object) -> list[pytest.Item] | None:
+        if not isinstance(obj, Case | Cases):
+            return None
+        items: list[pytest.Item] = []
+        for case in cases_in(obj):
+            self._seen_ids.add(case.id)
+            self._seen_ops.update(map(short_op, case.ops))
+            for flow in self._flows:
+                if self._wanted(collector, case, name := item_name(case, flow)):
+                    item = CaseItem.from_parent(
+                        collector, name=name, source=obj, run=partial(self._executor.run, case=case)
+                    )
+                    item.stash[SLOT] = Slot(flow, case.id, case, isinstance(collector, BuiltInModule))
+                    self._mark(item, case)
+                    items.append(item)
+        return items
+
+    def _wanted(self, collector: pytest.Module, case: Case, name: str) -> bool:
+        entry = self._built_in.get(collector.nodeid) if isinstance(collector, BuiltInModule) else None
+        if entry and entry.names:
+            matched = {name, case.id, case.id.partition("[")[0]}.intersection(entry.names)
+            self._seen_names.update((entry.label, match) for match in matched)
+            if not matched:
+                return False
+        if self._ops or self._ids:
+            return case.id in self._ids or not self._ops.isdisjoint(map(short_op, case.ops))
+        by_node_id = bool(entry and entry.names) or collector.path.resolve() in self._named_files
+        by_flag = self._config.option.et_tier == "full" or (entry is not None and "opinfo" in case.tags)
+        return case.smoke or by_node_id or by_flag or f"{collector.nodeid}::{name}" in self._last_failed
+
+    def _mark(self, item: pytest.Item, case: Case) -> None:
+        for tag in sorted(tag for tag in case.tags if tag.isidentifier() and not tag.startswith("_")):
+            if tag not in self._marks:
+                self._marks.add(tag)
+                self._config.addinivalue_line("markers", f"{tag}: an etsuite tag")
+            item.add_marker(tag)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        try:
+            kept = self._select(items)
+        except UsageError as error:
+            self._refuse(str(error))
+            items.clear()
+            return
+        self._selection = planning.digest(kept, self._shared.shard_durations)
+        if shard := self._config.option.et_shard:
+            kept = planning.shard(kept, *shard, self._shared.shard_durations)
+        if dropped := set(items).difference(kept):
+            self._config.hook.pytest_deselected(items=list(dropped))
+        parallel = hasattr(self._config, "workerinput")
+        items[:] = planning.order(kept, self._flows, self._shared.durations if parallel else None)
+
+    def _select(self, items: list[pytest.Item]) -> list[pytest.Item]:
+        self._seen_ids.update(item.stash[SLOT].case_id for item in items if SLOT in item.stash)
+        for flag, wanted, seen in (("--et-op", self._ops, self._seen_ops), ("--et-case", self._ids, self._seen_ids)):
+            for name in sorted(wanted - seen):
+                raise UsageError(f"{flag} {name}: no case matches.{suggest(name, seen)}")
+        for entry in self._built_in.values():
+            for name in entry.names or ():
+                if (entry.label, name) not in self._seen_names:
+                    raise UsageError(f"{entry.label}::{name}: no such case.{suggest(name, self._seen_ids)}")
+        if self._ops or self._ids:
+            items = [
+                i for i in items if isinstance(i, CaseItem) or (SLOT in i.stash and i.stash[SLOT].case_id in self._ids)
+            ]
+        return _without_repeats(items)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if self._refused:
+            return
+        plan: dict[str, list[str]] = {}
+        for slot in (item.stash[SLOT] for item in session.items if SLOT in item.stash):
+            plan.setdefault(slot.flow.name, []).append(slot.case_id)
+        if self._shared.selection not in ("", self._selection):
+            self._refuse("cannot resume: these arguments select other cases than the interrupted run's")
+        elif session.items and not plan:
+            self._refuse(
+                "--flow has nothing to run: no collected test takes etsuite's test_runner fixture or is a Case. "
+                "Use `etsuite run` for the built-in cases, or --noconftest if a conftest.py has its own test_runner."
+            )
+        else:
+            self._send(Plan(plan, self._selection, provenance.packages(self._flows)))
+        if self._refused:
+            session.items.clear()
+
+    def _refuse(self, message: str) -> None:
+        self._refused = True
+        self._send(Refusal(message))
+
+
+def _send_by_value(module: Any) -> None:
+    """A test file's classes may not be importable in a worker."""
+    with contextlib.suppress(ValueError):
+        if module.__name__ in sys.modules:
+            cloudpickle.register_pickle_by_value(module)
+
+
+def _without_repeats(items: list[pytest.Item]) -> list[pytest.Item]:
+    """One Case imported into two files runs once. Two different ones cannot share an id."""
+    counts = Counter(item.stash[SLOT].key for item in items if SLOT in item.stash)
+    kept, first = [], dict[tuple[str, str], pytest.Item]()
+    for item in items:
+        if slot := item.stash.get(SLOT, None):
+            if counts[slot.key] > 1 and not slot.case:  # test files of one name, in different folders
+                slot.case_id = f"{item.nodeid.partition('::')[0]}::{slot.case_id.partition('::')[2]}"
+            other = first.setdefault(slot.key, item)
+            if other is not item:
+                if getattr(other, "source", other.nodeid) != getattr(item, "source", item.nodeid):
+                    raise UsageError(
+                        f"two cases have the id {slot.case_id}: {other.nodeid} and {item.nodeid}. Rename one."
+                    )
+                continue
+        kept.append(item)
+    return kept

@@ -1,0 +1,40 @@
+"""What passes between the process that records a run and those that execute it."""
+
+from dataclasses import dataclass, field
+
+from etsuite.reports.expectations import Baseline
+from etsuite.reports.record import Result
+
+Key = tuple[str, str]  # flow and case
+
+
+@dataclass
+class Shared:
+    """Read from disk once, by the recording process: a remote worker may not have those files."""
+
+    baseline: Baseline
+    folder: str = ""
+    shard_durations: dict[Key, float] = field(default_factory=dict)  # only from --et-durations: alike on every machine
+    durations: dict[Key, float] = field(default_factory=dict)
+    finished: dict[Key, Result] = field(default_factory=dict)  # of the run that is being resumed
+    selection: str = ""  # of the run that is being resumed
+
+
+@dataclass
+class Plan:
+    cases: dict[str, list[str]]
+    selection: str
+    packages: dict[str, str]
+
+
+@dataclass
+class Finished:
+    result: Result
+    shortcuts: list[str]
+
+
+@dataclass
+class Refusal:
+    """Wrong usage that shows only once the cases are collected."""
+
+    message: str

@@ -1,0 +1,43 @@
+"""The pytest nodes of cases."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import pytest
+
+from etsuite.cases.case import Case
+from etsuite.flow.definition import TestFlow
+
+
+def item_name(case: Case, flow: TestFlow) -> str:
+    """As pytest names a parametrized test: `softmax[dim=0-xnnpack]`."""
+    return f"{case.id[:-1]}-{flow.name}]" if case.id.endswith("]") else f"{case.id}[{flow.name}]"
+
+
+class CaseItem(pytest.Item):
+    def __init__(self, *, source: object, run: Callable[[pytest.Item], object], **options: Any) -> None:
+        super().__init__(**options)
+        self.source = source  # the Case or Cases that it came from
+        self._run = run
+
+    def runtest(self) -> None:
+        self._run(self)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
+
+
+class BuiltInModule(pytest.Module):
+    """Imported by its real name, so that a worker can import the same module."""
+
+    def __init__(self, *, module: str, **options: Any) -> None:
+        super().__init__(**options)
+        self._module = module
+
+    def _getobj(self) -> ModuleType:
+        return importlib.import_module(self._module)

@@ -1,0 +1,51 @@
+"""The command-line flags."""
+
+import argparse
+import math
+import re
+from typing import Any
+
+
+def _positive(text: str) -> float:
+    try:
+        if 0 < (value := float(text)) < math.inf:
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
+def _shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d+)/(\d+)", text.strip())
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N, such as 2/3")
+    return int(found[1]), int(found[2])
+
+
+def add_options(group: Any) -> None:
+    def option(flag: str, metavar: str, text: str, **details: Any) -> None:
+        group.addoption(flag, metavar=metavar, help=text, **details)
+
+    def switch(flag: str, text: str) -> None:
+        group.addoption(flag, action="store_true", help=text)
+
+    flows = "the flows to test: names, globs, FILE.py:NAME or upstream:NAME; repeatable"
+    option("--flow", "NAME[,NAME...]", flows, dest="et_flow", action="append")
+    option("--et-tier", "smoke|full", "default: smoke", choices=("smoke", "full"), default="smoke", type=str.lower)
+    option("--et-op", "NAME", "every case about this ATen operator, in any tier; repeatable", action="append")
+    option("--et-case", "ID", "the case with this id, in any tier; repeatable", action="append")
+    switch("--et-builtin", "collect the built-in cases, as `etsuite run` does")
+    switch("--et-opinfo", "add cases made of torch's OpInfo samples, tagged opinfo")
+    option("--et-report-dir", "DIR", "the run's folder; default: a new one under etsuite-runs/")
+    option("--et-baseline", "PATH|none", "a run's folder or expectations; default: the shipped expectations")
+    option("--et-seed", "N", "the seed of inputs and weights; default: 0", type=int, default=0)
+    option("--et-timeout", "SECONDS", "the time limit of a case; default: the flow's or the case's", type=_positive)
+    option("--et-memory", "GB", "the memory limit of a worker; default: 80%% of the machine's", type=_positive)
+    option("--et-shard", "I/N", "run the I-th of N parts, from 1", type=_shard)
+    option("--et-durations", "RUN", "an earlier run's folder, whose timings balance the shards")
+    switch("--et-resume", "finish the interrupted run in --et-report-dir")
+    switch("--et-stock", "leave torch and ExecuTorch unpatched")
+    switch("--et-no-rerun", "do not run an unexpected failure again to tell flaky from real")
+    switch("--et-keep-artifacts", "save each program, its inputs and its expected outputs in the run's folder")
+    option("--et-calibration-data", "DIR", "your own calibration inputs for the pretrained models")
+    option("--et-evaluation-data", "DIR", "your own evaluation inputs for the pretrained models")

@@ -1,0 +1,62 @@
+"""Shards, and the order of cases."""
+
+import hashlib
+import heapq
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+
+import pytest
+
+from etsuite.flow.definition import TestFlow
+from etsuite.plugin.execution import SLOT
+from etsuite.plugin.messages import Key
+
+_MODEL_COST = 50  # in ordinary cases, for a case that asks for more time and has no timing yet
+
+
+def _key(item: pytest.Item) -> Key:
+    return item.stash[SLOT].key if SLOT in item.stash else ("", item.nodeid)
+
+
+def _estimator(durations: Mapping[Key, float]) -> Callable[[pytest.Item], float]:
+    usual = statistics.median(durations.values()) if durations else 1.0
+
+    def estimate(item: pytest.Item) -> float:
+        slot = item.stash.get(SLOT, None)
+        long = slot and slot.case and slot.case.timeout
+        return max(durations.get(_key(item), usual * (_MODEL_COST if long else 1)), 0.001)
+
+    return estimate
+
+
+def digest(items: Sequence[pytest.Item], durations: Mapping[Key, float]) -> str:
+    """Equal only where the shards are cut alike."""
+    rows = sorted((_key(item), durations.get(_key(item), 0.0)) for item in items)
+    return hashlib.sha256(ascii(rows).encode()).hexdigest()[:16]
+
+
+def shard(items: Sequence[pytest.Item], index: int, count: int, durations: Mapping[Key, float]) -> list[pytest.Item]:
+    """Longest first, each to the shard with the least so far. It depends on the ids and the timings alone."""
+    estimate = _estimator(durations)
+    loads, ours = [(0.0, number) for number in range(1, min(count, len(items)) + 1)], set()
+    for item in sorted(items, key=lambda item: (-estimate(item), _key(item))):
+        load, number = loads[0]
+        heapq.heapreplace(loads, (load + estimate(item), number))
+        if number == index:
+            ours.add(item)
+    return [item for item in items if item in ours]
+
+
+def order(
+    items: Sequence[pytest.Item], flows: Sequence[TestFlow], durations: Mapping[Key, float] | None
+) -> list[pytest.Item]:
+    """Backend by backend, since each has its own warm worker. With `durations`, longest first within one."""
+    backends = list(dict.fromkeys(flow.backend for flow in flows))
+    estimate = _estimator(durations) if durations is not None else lambda _: 0.0
+
+    def place(item: pytest.Item) -> tuple[int, float]:
+        slot = item.stash.get(SLOT, None)
+        # Tests keep their order, which pytest chose for the sake of their fixtures.
+        return (backends.index(slot.flow.backend), -estimate(item) if slot.case else 0.0) if slot else (-1, 0.0)
+
+    return sorted(items, key=place)

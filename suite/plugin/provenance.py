@@ -1,0 +1,37 @@
+"""The machine and the packages that a run took place on."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+from collections.abc import Iterable
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from etsuite.flow.definition import TestFlow
+
+
+def host() -> dict[str, str]:
+    return {
+        "name": platform.node(),
+        "system": platform.platform(),
+        "machine": platform.machine(),
+        "cpus": str(os.cpu_count()),
+    }
+
+
+def packages(flows: Iterable[TestFlow]) -> dict[str, str]:
+    """ExecuTorch and whatever provides flows, with all that they can depend on, and the flows' own tools."""
+    providers = {entry.dist.name for entry in importlib.metadata.entry_points(group="etsuite.flows") if entry.dist}
+    names = {"executorch", *providers}
+    for name in list(names):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            names.update(Requirement(line).name for line in importlib.metadata.requires(name) or ())
+    versions = {"python": platform.python_version()}
+    for name in sorted(set(map(canonicalize_name, names))):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    for flow in flows:
+        versions |= flow.tools()
+    return versions

@@ -1,0 +1,83 @@
+"""Checks the usage, and registers the parts of the plugin that this process needs.
+
+Without xdist one process has them all. With it, the controller has the `Recorder`, and each xdist worker has a
+`Collector` and an `Executor`, which send what they learn over a channel of their own.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from etsuite.flow.registry import Registry, UsageError, require
+from etsuite.plugin import outcomes
+from etsuite.plugin.collection import Collector
+from etsuite.plugin.execution import Executor
+from etsuite.plugin.fixture import Fixture
+from etsuite.plugin.recording import Recorder
+from etsuite.reports.record import ReportError
+
+_DATA = {"et_calibration_data": "ETSUITE_CALIBRATION_DATA", "et_evaluation_data": "ETSUITE_EVALUATION_DATA"}
+
+
+@contextlib.contextmanager
+def _usage() -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, ReportError) as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+@_usage()
+def start(config: pytest.Config) -> None:
+    registry = Registry(config.hook.pytest_etsuite_flows())
+    flows = registry.select(config.option.et_flow)
+    require(flows)
+    _export_data_folders(config)
+    _interrupt_on_sigterm(config)
+    register = config.pluginmanager.register
+    register(outcomes, "etsuite-outcomes")
+
+    if given := getattr(config, "workerinput", None):
+        channel = given["etsuite_channel"]
+        shared = pickle.loads(given["etsuite_shared"])
+
+        def send(message: Any) -> None:
+            tick()
+            channel.send(pickle.dumps(message))
+
+        def tick() -> None:
+            if channel.isclosed():  # the controller was interrupted or killed
+                raise KeyboardInterrupt
+
+    else:
+        recorder = Recorder(config, flows, registry.broken)
+        register(recorder, "etsuite-recorder")
+        if config.pluginmanager.has_plugin("dsession"):
+            return
+        shared, send, tick = recorder.shared, recorder.receive, lambda: None  # type: ignore[assignment]
+
+    executor = Executor(config, flows, registry, shared, send, tick)
+    register(executor, "etsuite-executor")
+    register(Collector(config, flows, executor, shared, send), "etsuite-collector")
+    register(Fixture(flows, executor), "etsuite-fixture")
+
+
+def _export_data_folders(config: pytest.Config) -> None:
+    for option, variable in _DATA.items():
+        if folder := config.getoption(option):
+            if not Path(folder).is_dir():
+                raise UsageError(f"--{option.replace('_', '-')} {folder}: no such folder")
+            os.environ[variable] = str(Path(folder).resolve())
+
+
+def _interrupt_on_sigterm(config: pytest.Config) -> None:
+    if threading.current_thread() is threading.main_thread():
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        config.add_cleanup(lambda: (signal.signal(signal.SIGTERM, previous), None)[1])
