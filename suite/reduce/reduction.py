@@ -1,0 +1,180 @@
+"""One reduction, from the failing case to the files on disk."""
+
+import pickle
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from etsuite.cases.case import Case
+from etsuite.flow.definition import TestFlow
+from etsuite.pipeline.job import DEFAULT_STAGES, Job, StageList
+from etsuite.reduce.capture import save_samples, save_sketch
+from etsuite.reduce.check import check_source, save_outputs
+from etsuite.reduce.render import build_subject
+from etsuite.reduce.script import Script, ScriptWriter
+from etsuite.reduce.search import Search, same_failure
+from etsuite.reduce.sketch import GETITEM, Ref, Sketch, Step
+from etsuite.reports.record import FAILING, STAGES, Result
+from etsuite.reports.store import writing
+from etsuite.reports.text import count, first_line, verdict_at
+from etsuite.workers.pool import Pool, Settings
+
+_CAPTURE = "capture"
+
+
+class NotReduced(Exception):
+    """There is no failure that a script could show. The message says why."""
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+@dataclass
+class Reduction:
+    case: Case
+    flow: TestFlow
+    seed: int
+    original: Result
+    operators_before: int
+    sketch: Sketch
+    result: Result  # of the reduced model
+    graph_is_minimal: bool
+    finished: bool
+    attempts: int
+    check: str
+    timeout: float
+
+    @property
+    def culprit(self) -> Step | None:
+        """No operator of a minimal graph can go, so the failure first shows at the last, or at the wrong output."""
+        if not self.graph_is_minimal or not self.sketch.operators:
+            return None
+        steps = {step.name: step for step in self.sketch.steps}
+        wrong = re.match(r"output (\d+)", self.result.worst or self.result.message)
+        output = self.sketch.outputs[int(wrong[1])] if wrong else None
+        step = steps.get(output.name) if isinstance(output, Ref) else None
+        while step and step.target == GETITEM:
+            step = steps.get(step.reads[0])
+        return step or self.sketch.operators[-1]
+
+    @property
+    def headline(self) -> str:
+        what = f"{self.culprit.target}: " if self.culprit else ""
+        return f"{what}{verdict_at(self.result.verdict, self.result.stage)} on {self.flow.name}"
+
+    def write_script(self, path: Path) -> Script:
+        writer = ScriptWriter(self.sketch, self.flow, self.result, self.check, self.timeout)
+        script = writer.write(f"{self.headline}: {first_line(self.result.message)}")
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(script.text, encoding="utf-8")
+            if script.stored:
+                torch.save(script.stored, path.with_suffix(".pt"))
+        return script
+
+
+class Reducer:
+    """Keeps its workers between reductions, until it is closed."""
+
+    def __init__(self, flow: TestFlow, *, timeout: float | None = None, say: Callable[[str], None] = print) -> None:
+        self._flow, self._timeout, self._say = flow, timeout, say
+        self._pool = Pool([flow], Settings(rerun=False, timeout=timeout), self._tick)
+        self._deadline: float | None = None
+        self._attempts = 0
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def reduce(self, case: Case, seed: int = 0, budget: float = 150.0) -> Reduction:
+        """After `budget` seconds, or on Ctrl-C, the smallest failing model so far is the answer."""
+        started, self._attempts = time.monotonic(), 0
+        with tempfile.TemporaryDirectory() as folder:
+            original, whole = self._capture(case, seed, Path(folder, "sketch"))
+            # Whether a smaller model gets past the failing stage is all that needs to be known.
+            stages = DEFAULT_STAGES[: STAGES.index(original.stage) + 1]
+            attempt = partial(self._attempt, case, seed, stages)
+            if not whole.is_valid() or not same_failure(original, result := attempt(whole)):
+                raise NotReduced(
+                    "No faithful script can be written: the exported graph, run again as plain ATen calls, does not "
+                    "fail in the same way. The failure comes and goes, or depends on the model's Python code."
+                )
+            search, finished = Search(whole, result, attempt, lambda sketch: self._say(_size(sketch))), True
+            self._deadline = started + budget
+            try:
+                search.run()
+            except (_OutOfTime, KeyboardInterrupt):
+                finished = False
+            finally:
+                self._deadline = None
+            check = self._check(case, seed, search, Path(folder, "outputs")) if original.stage == "compare" else ""
+            if "quantize" in self._flow.stages:
+                search.sketch = self._as_fed(case, seed, search.sketch, Path(folder, "samples"))
+        return Reduction(
+            case=case,
+            flow=self._flow,
+            seed=seed,
+            original=original,
+            operators_before=len(whole.operators),
+            sketch=search.sketch,
+            result=search.result,
+            graph_is_minimal=search.graph_is_minimal,
+            finished=finished,
+            attempts=self._attempts,
+            check=check,
+            timeout=self._timeout or max(case.timeout or 0.0, self._flow.timeout),
+        )
+
+    def _tick(self) -> None:
+        if self._deadline is not None and time.monotonic() > self._deadline:
+            raise _OutOfTime
+
+    def _capture(self, case: Case, seed: int, path: Path) -> tuple[Result, Sketch]:
+        stages = (*DEFAULT_STAGES[:2], (_CAPTURE, partial(save_sketch, path)), *DEFAULT_STAGES[2:])
+        result = self._pool.run_once(Job(case, self._flow, seed, stages))
+        outcome = verdict_at(result.verdict, result.stage if result.verdict in FAILING else "")
+        outcome += f": {first_line(result.message)}" if result.message else ""
+        if result.stage == _CAPTURE:
+            raise NotReduced(f"No faithful script can be written: {first_line(result.message)}")
+        if result.verdict not in FAILING:
+            raise NotReduced(f"Nothing to reduce: with seed {seed} the verdict is {outcome}")
+        if result.verdict == "invalid" or not path.exists():
+            raise NotReduced(f"Nothing to reduce, since the case fails before the flow has any part in it: {outcome}")
+        sketch: Sketch = pickle.loads(path.read_bytes())
+        self._say(outcome)
+        self._say(_size(sketch))
+        return result, sketch
+
+    def _attempt(self, case: Case, seed: int, stages: StageList, sketch: Sketch) -> Result:
+        self._tick()
+        self._attempts += 1
+        # Without its trace, which can be large.
+        bare = Sketch(sketch.steps, sketch.outputs, sketch.constants, sketch.samples, sketch.calibration)
+        smaller = Case(case.id, partial(build_subject, bare), timeout=case.timeout)
+        return self._pool.run_once(Job(smaller, self._flow, seed, stages))
+
+    def _as_fed(self, case: Case, seed: int, sketch: Sketch, path: Path) -> Sketch:
+        self._attempt(case, seed, (*DEFAULT_STAGES[:3], ("save", partial(save_samples, path))), sketch)
+        if not path.exists():
+            return sketch
+        fed = pickle.loads(path.read_bytes())
+        samples, calibration = ([dict(zip(sketch.samples[0], row, strict=True)) for row in rows] for rows in fed)
+        return replace(sketch, samples=samples, calibration=calibration)
+
+    def _check(self, case: Case, seed: int, search: Search, path: Path) -> str:
+        stages = (*DEFAULT_STAGES[:-1], ("save", partial(save_outputs, path)))
+        result = self._attempt(case, seed, stages, search.sketch)
+        if not path.exists():
+            raise NotReduced(f"No faithful script can be written: the failure comes and goes ({result.verdict} now).")
+        return check_source(path, search.result)
+
+
+def _size(sketch: Sketch) -> str:
+    samples = f", {count(len(sketch.samples), 'sample')}" if len(sketch.samples) > 1 else ""
+    return f"{count(len(sketch.operators), 'operator')}, {count(sketch.elements, 'element')}{samples}"
