@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
+from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.case import Cases
+from etsuite.cases.declare import Vary
 from etsuite.cases.operands import constant, dynamic, tensor
 from etsuite.cases.values import Domain, exactly, signed
-from etsuite.operators import _axes as ax
-from etsuite.operators._declare import SHAPE, Ops, Vary, cases
+from etsuite.operators._declare import SHAPE, Ops, cases
 
 _SPECIAL = [math.nan, math.inf, -math.inf, 0.0, 1.5, -2.0]
 _N = dynamic("n", 1, 6)
@@ -58,7 +59,7 @@ def binary(
         "broadcast": pair((2, 1, 4, 5), (3, 1, 5)),
         "broadcast-channels_last": pair(SHAPE, (3, 1, 1), nhwc=True),
     }
-    small, large = (ax.rank0, *ax.any_empty), (ax.long, ax.rank7, *ax.any_dynamic[:2])
+    small, large = (ax.rank0, *ax.any_empty), (ax.long, ax.rank7, ax.dynamic_batch, ax.dynamic_dim(1))
     vary: list[Any] = [ax.channels_last, *also]
     if scalar is not None:
         calls["scalar"] = call(function, tensor(*SHAPE, dtype=dtype, values=values[0]), scalar).tagged("scalar")

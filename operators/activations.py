@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.case import Cases
 from etsuite.cases.operands import constant, layer, tensor, weight
 from etsuite.cases.values import between, exactly, large_int, wide
-from etsuite.operators import _axes as ax
 from etsuite.operators._declare import SHAPE, cases, forms, single, unary
 
 saturated = ax.drawn("saturated", between(-120, 120, gap=10))  # exp overflows float32 from 89 on

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.case import Cases
 from etsuite.cases.operands import constant, scalar_input, tensor
 from etsuite.cases.values import between, large_int, nonzero, positive, signed
-from etsuite.operators import _axes as ax
 from etsuite.operators._binary import BROADCASTS, binary
 from etsuite.operators._declare import SHAPE, cases, forms, single
 

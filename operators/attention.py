@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import constant, dynamic, layer, mask, tensor
 from etsuite.cases.values import between, exactly
-from etsuite.operators import _axes as ax
 from etsuite.operators._declare import cases, forms
 
 SDPA = "scaled_dot_product_attention"

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.case import Cases
 from etsuite.cases.operands import constant, index, layer, mask, tensor, weight
 from etsuite.cases.values import between, positive
-from etsuite.operators import _axes as ax
 from etsuite.operators._chain import chain
 from etsuite.operators._declare import cases
 

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.case import ZERO_OUTPUT
 from etsuite.cases.operands import dynamic, tensor
 from etsuite.cases.values import between, large_int, ties
-from etsuite.operators import _axes as ax
 from etsuite.operators._declare import MOVES, SHAPE, cases, forms, single
 
 X = tensor(*SHAPE)

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import constant, dynamic, index, layer, scalar_input, state, tensor, weight
 from etsuite.cases.values import exactly, positive
-from etsuite.operators import _axes as ax
 from etsuite.operators._declare import forms
 
 X, Y = tensor(2, 4, 5, 6), tensor(2, 4, 5, 6)

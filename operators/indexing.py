@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import constant, dynamic, index, layer, mask, tensor, weight
 from etsuite.cases.values import between, exactly, ties
-from etsuite.operators import _axes as ax
 from etsuite.operators._declare import SHAPE, cases, forms, single
 
 X = tensor(*SHAPE)

@@ -5,11 +5,11 @@ import math
 import torch
 import torch.nn.functional as F
 
+from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.case import Cases
 from etsuite.cases.operands import constant, dynamic, tensor
 from etsuite.cases.values import between, large_int, positive
-from etsuite.operators import _axes as ax
 from etsuite.operators._declare import MOVES, SHAPE, cases, forms
 
 X = tensor(*SHAPE)

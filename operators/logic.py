@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from etsuite.cases import axes as ax
 from etsuite.cases.calls import call
 from etsuite.cases.case import Cases
 from etsuite.cases.operands import constant, mask, tensor
 from etsuite.cases.values import between, large_int, ties
-from etsuite.operators import _axes as ax
 from etsuite.operators._binary import binary
 from etsuite.operators._declare import SHAPE, forms, single
 

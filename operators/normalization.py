@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import constant, layer, tensor, weight
 from etsuite.cases.values import between, positive
-from etsuite.operators import _axes as ax
 from etsuite.operators._declare import SHAPE, cases, forms, single
 
 X = tensor(*SHAPE)
@@ -51,7 +51,7 @@ batch_norm_forms = forms(
         weight(3),
         weight(3),
         *_statistics,
-    ),
+    ).about("native_batch_norm_legit"),
     weight_only=call(F.batch_norm, X, *_statistics, weight(3)),
     bias_only=call(F.batch_norm, X, *_statistics, None, weight(3)),
     statistics_as_inputs=call(F.batch_norm, X, tensor(3), tensor(3, values=positive), weight(3), weight(3)),

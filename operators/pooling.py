@@ -4,9 +4,9 @@ from typing import Any
 
 import torch.nn.functional as F
 
+from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import tensor
-from etsuite.operators import _axes as ax
 from etsuite.operators._declare import cases, forms
 
 X = tensor(2, 3, 7, 8)

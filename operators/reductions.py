@@ -5,12 +5,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.case import ZERO_OUTPUT, Cases
+from etsuite.cases.declare import Vary
 from etsuite.cases.operands import constant, dynamic, tensor
 from etsuite.cases.values import Domain, between, exactly, signed, ties
-from etsuite.operators import _axes as ax
-from etsuite.operators._declare import SHAPE, Vary, cases, forms, single
+from etsuite.operators._declare import SHAPE, cases, forms, single
 
 MANY_DIMS = [1, -1, (-1, -2), (0, 2), None]
 _SIZES: Vary = [

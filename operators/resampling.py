@@ -4,10 +4,10 @@ from typing import Any
 
 import torch.nn.functional as F
 
+from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import tensor
 from etsuite.cases.values import between
-from etsuite.operators import _axes as ax
 from etsuite.operators._declare import SHAPE, cases, forms
 
 X = tensor(*SHAPE)

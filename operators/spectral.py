@@ -2,9 +2,9 @@
 
 import torch
 
+from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import tensor
-from etsuite.operators import _axes as ax
 from etsuite.operators._declare import cases, single
 
 

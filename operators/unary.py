@@ -2,10 +2,10 @@
 
 import torch
 
+from etsuite.cases import axes as ax
 from etsuite.cases.calls import call
 from etsuite.cases.operands import tensor
 from etsuite.cases.values import between, nonzero, positive, unit, wide
-from etsuite.operators import _axes as ax
 from etsuite.operators._declare import SHAPE, single, unary
 
 far = ax.drawn("far", between(-20, 20))  # beyond the range of a polynomial or a table

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import inspect
 import itertools
 import re
@@ -30,11 +31,14 @@ class Axis:
         return Axis(f"{self.label}-{other.label}", lambda call: (first := self.change(call)) and other.change(first))
 
 
+Vary = Sequence[Axis | tuple[Axis, ...]]
+
+
 def cases(
     *,
     op: str | Sequence[str] = (),
     name: str | None = None,
-    vary: Sequence[Axis] = (),
+    vary: Vary = (),
     cross: Sequence[Axis] = (),
     pairs: bool = True,
     tags: Sequence[str] = (),
@@ -45,13 +49,14 @@ def cases(
 
     Each parameter is a list of values, or a dict from label to value. The first values make the plain case. Then come
     each other value alone and, with `pairs`, enough combinations that every two values meet. The axes in `vary` are
-    applied to the plain case; those in `cross` meet every value. `smoke` is all, none, or the ids in the smoke tier.
+    applied to the plain case; those in `cross` meet every value. Of a tuple in `vary` the name picks one axis, the same
+    every time. `smoke` is all, none, or the ids in the smoke tier.
     """
     ops = (op,) if isinstance(op, str) else tuple(op)
     if isinstance(tags, str) or not all(tag.isidentifier() for tag in tags):
         raise ValueError(f"tags={tags!r} must be a list of identifiers, since they become pytest marks")
-    for argument, axes in (("vary", vary), ("cross", cross)):
-        if not isinstance(axes, Sequence) or not all(isinstance(axis, Axis) for axis in axes):
+    for argument, axes, kinds in (("vary", vary, (Axis, tuple)), ("cross", cross, Axis)):
+        if not isinstance(axes, Sequence) or not all(isinstance(axis, kinds) for axis in axes):
             raise TypeError(f"{argument} must be a list of Axis objects")
     for key, values in parameters.items():
         if isinstance(values, str) or not isinstance(values, Sequence | Mapping) or not values:
@@ -69,7 +74,7 @@ def cases(
 
         def listed() -> Iterator[Case]:
             seen = set()
-            for label, call in grid.calls(vary, pairs):
+            for label, call in grid.calls([_pick(choice, stem) for choice in vary], pairs):
                 case_id = f"{stem}[{label}]"
                 if case_id in seen or not _LABEL.fullmatch(label):
                     raise ValueError(f"{case_id}: a label must be unique and hold only letters, digits and _.=+-")
@@ -86,6 +91,12 @@ def cases(
         return Cases(listed)
 
     return declare
+
+
+def _pick(choice: Axis | tuple[Axis, ...], stem: str) -> Axis:
+    if isinstance(choice, Axis):
+        return choice
+    return max(choice, key=lambda axis: hashlib.sha256(f"{stem}:{axis.label}".encode()).digest())
 
 
 class _Grid:

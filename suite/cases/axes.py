@@ -170,7 +170,4 @@ weights_as_inputs = _axis(
 # A tuple is a choice: each operator takes one of it, so that a family shares the cost of the rarer axes.
 other_float = (bfloat16, float64)
 any_float = (float16, bfloat16, float64)
-narrow_int = (int8, uint8, int16)
 any_empty = tuple(empty(dim) for dim in range(4))
-any_dynamic = (dynamic_batch, dynamic_dim(1), dynamic_dim(2), dynamic_dim(3))
-thin_channels_last = (size1(1) & channels_last, shaped(2, 3, 1, 1) & channels_last)

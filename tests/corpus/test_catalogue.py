@@ -1,0 +1,74 @@
+"""What holds of the corpus as a list, before any case is built."""
+
+import hashlib
+import subprocess
+import sys
+
+import pytest
+
+from etsuite.cases.case import Case
+from etsuite.operators._smoke import SMOKE
+
+# Expectations and run history are keyed by id. After adding cases, put the new digest here.
+DIGEST = "0fef35121b64c16e"
+AXES = {
+    "layout": ["channels_last"],
+    "rank and size": ["rank0", "unbatched", "size1", "empty", "high_rank"],
+    "operand form": ["constant", "scalar"],
+    "dtype": ["float16", "bfloat16", "float64", "int8", "int32", "bool", "mixed_dtype"],
+    "values": ["large_int", "offset", "negative_index", "ties", "nonfinite"],
+    "chains": ["chain"],
+    "sharing and state": ["shared", "state"],
+    "dynamic shapes": ["dynamic"],
+}
+_LIST_EVERYTHING = """
+import importlib, pkgutil, sys
+from torch.utils._python_dispatch import TorchDispatchMode
+import etsuite.operators
+from etsuite.cases.catalogue import cases_in
+
+class NoTensors(TorchDispatchMode):
+    def __torch_dispatch__(self, func, *_, **__):
+        sys.exit(f"listing the cases ran {func}")
+
+names = [m.name for m in pkgutil.iter_modules(etsuite.operators.__path__) if not m.name.startswith("_")]
+with NoTensors():
+    modules = [importlib.import_module(f"etsuite.operators.{name}") for name in (*names, "_opinfo")]
+    print(*(case.id for module in modules for value in vars(module).values() for case in cases_in(value)))
+assert "torch.testing._internal.common_methods_invocations" not in sys.modules
+"""
+
+
+def test_there_are_at_least_3000_cases_and_no_two_share_an_id(
+    families: dict[str, list[Case]], corpus: dict[str, Case]
+) -> None:
+    assert len(corpus) == sum(map(len, families.values())) >= 3000
+
+
+def test_no_id_has_changed(corpus: dict[str, Case]) -> None:
+    assert hashlib.sha256(" ".join(sorted(corpus)).encode()).hexdigest()[:16] == DIGEST
+
+
+def test_a_fresh_process_lists_the_same_ids_and_builds_no_tensor(corpus: dict[str, Case]) -> None:
+    listing = subprocess.run([sys.executable, "-c", _LIST_EVERYTHING], capture_output=True, text=True)
+    assert listing.returncode == 0, listing.stderr
+    assert [name for name in listing.stdout.split() if not name.startswith("opinfo.")] == list(corpus)
+
+
+def test_every_case_names_its_operators(corpus: dict[str, Case]) -> None:
+    assert [name for name, case in corpus.items() if not case.ops] == []
+    assert {"conv2d", "convolution", "softmax"} == set(corpus["conv2d_then[softmax_channels]"].ops)
+
+
+def test_the_smoke_tier_is_small_and_names_only_real_cases(corpus: dict[str, Case]) -> None:
+    assert {name for name, case in corpus.items() if case.smoke} == SMOKE
+    assert 145 <= len(SMOKE) <= 155
+
+
+def test_the_smoke_tier_reaches_every_family(families: dict[str, list[Case]]) -> None:
+    assert [family for family, cases in families.items() if not any(case.smoke for case in cases)] == []
+
+
+@pytest.mark.parametrize("axis", AXES)
+def test_the_smoke_tier_touches_every_axis(corpus: dict[str, Case], axis: str) -> None:
+    assert set(AXES[axis]) - {tag for name in SMOKE for tag in corpus[name].tags} == set()

@@ -1,0 +1,73 @@
+"""What holds of the cases once they are built."""
+
+import random
+from collections.abc import Iterator
+
+import torch
+from torch.utils import _pytree as pytree
+
+from etsuite.cases.case import ZERO_OUTPUT, Case, case_seed
+from etsuite.flow.definition import TestFlow
+from etsuite.pipeline.execute import execute
+from etsuite.pipeline.job import DEFAULT_STAGES, Job
+from etsuite.reports.record import Result, short_op
+
+WITHOUT_A_CASE = {
+    "aten.rand.default": "random",
+    "aten.randn.default": "random",
+    "aten.randperm.default": "random",
+    "aten.sym_is_contiguous.default": "symbolic",
+    "aten.sym_numel.default": "symbolic",
+    "aten.sym_size.int": "symbolic",
+    "aten.sym_storage_offset.default": "symbolic",
+    "aten.sym_stride.int": "symbolic",
+    "aten.atan2.out": "export turns it into the functional overload",
+}
+
+
+def export(case: Case) -> Result:
+    return execute(Job(case, TestFlow("export", backend="none"), stages=DEFAULT_STAGES[:2]))
+
+
+def forward_core_overloads() -> Iterator[str]:
+    for qualified in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = qualified.partition("::")
+        if namespace == "aten" and "backward" not in name:
+            packet, _, overload = name.partition(".")
+            if torch.Tag.core in (op := getattr(getattr(torch.ops.aten, packet), overload or "default")).tags:
+                yield str(op)
+
+
+def test_every_case_runs_in_eager_and_its_tags_foretell_zeros_and_nans(corpus: dict[str, Case]) -> None:
+    wrong = []
+    for case in corpus.values():
+        torch.default_generator.manual_seed(case_seed(0, case.id))
+        subject = case.build()
+        with torch.no_grad():
+            leaves = pytree.tree_leaves([subject.module(*sample) for sample in subject.samples])
+        outputs = [leaf for leaf in leaves if leaf.numel()]
+        if (bool(outputs) and not any(out.any() for out in outputs)) != (ZERO_OUTPUT in case.tags):
+            wrong.append((case.id, ZERO_OUTPUT))
+        if "nonfinite" not in case.tags and not all(out.isfinite().all() for out in outputs):
+            wrong.append((case.id, "nonfinite"))
+    assert wrong == []
+
+
+def test_a_sample_of_the_cases_exports(corpus: dict[str, Case]) -> None:
+    chosen = random.Random(0).sample(sorted(corpus), 60)
+    results = [export(corpus[name]) for name in chosen]
+    assert [(result.case, result.message) for result in results if result.verdict == "invalid"] == []
+
+
+def test_every_forward_core_overload_is_in_an_exported_case_or_has_a_reason(corpus: dict[str, Case]) -> None:
+    core = set(forward_core_overloads())
+    assert len(core) > 180
+    # Exporting is the cost, so each declaration's first case of a kind is tried before any second one.
+    first = {(case.id.partition("[")[0], "scalar" in case.tags): case for case in reversed(corpus.values())}
+    untried = {case.id: case for case in (*reversed(first.values()), *corpus.values())}
+    missing = core - WITHOUT_A_CASE.keys()
+    for overload in sorted(missing):
+        for case in [case for case in untried.values() if short_op(overload) in map(short_op, case.ops)]:
+            if overload in missing:
+                missing -= {*export(untried.pop(case.id)).ops}
+    assert sorted(missing) == []
