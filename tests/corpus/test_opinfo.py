@@ -17,9 +17,9 @@ import torch
 from etsuite.operators._opinfo import CASES
 
 cases = {case.id: case for case in CASES}
-first, again, second = (cases[f"opinfo.{name}"].build() for name in ("narrow[0]", "narrow[0]", "narrow[1]"))
+first, again, second = (cases[f"opinfo.native_group_norm[{n}]"].build() for n in (0, 0, 1))
 assert all(map(torch.equal, first.samples[0], again.samples[0]))
-assert not torch.equal(first.module(*first.samples[0]), second.module(*second.samples[0]))
+assert not torch.equal(first.samples[0][0], second.samples[0][0])
 subject = cases["opinfo.sin[0]"].build()
 assert torch.equal(subject.module(*subject.samples[0]), subject.samples[0][0].sin())
 """
