@@ -1,5 +1,6 @@
 """Programs that take and return integers: the quantize and dequantize at their edges are stripped."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,26 +17,33 @@ def input_nodes(program: Any) -> list[torch.fx.Node]:
 
 
 def strip(trial: Trial) -> None:
-    """Call between export to edge and partitioning, while the nodes at the edges are still in the graph."""
-    from executorch.exir.passes.quantize_io_pass import extract_io_quant_params
+    """Edit the exported program. Once it is lowered it is too late: a partitioner may take the nodes at the edges.
 
-    program = trial.edge.exported_program()
-    users = [list(node.users) for node in input_nodes(program)]
-    inputs = {at: u[0] for at, u in enumerate(users) if len(u) == 1 and qdq.is_quantize(u[0]) and qdq.static_params(u[0])}
-    returned = program.graph.output_node().args[0]
-    first = len(returned) - len(trial.reference.native[0])
-    outputs = [at for at, node in enumerate(returned) if at >= first and qdq.is_dequantize(node) and qdq.static_params(node)]
-    formats = {at: node.args[3:6] for at, node in inputs.items()}
-    reported = extract_io_quant_params(trial.edge, input_idxs=list(inputs), output_idxs=outputs)
+    That rules out `extract_io_quant_params`, which wants a lowered program, so this calls the two functions under it.
+    """
+    from executorch.exir.passes.quantize_io_pass import quantize_input, quantize_output
 
-    def pairs(side: str, positions: Sequence[int], size: int) -> list[QuantParams | None]:
-        values = dict(zip(positions, reported[side].values(), strict=True))
-        found = {at: QuantParams(float(v["scale"]), int(v["zero_point"])) for at, v in values.items()}
-        return [found.get(at) for at in range(size)]
+    program, result = trial.program, trial.result
+    formats = trial.extras["input_formats"] = {}
+    inputs = input_nodes(program)
+    result.input_quant = [None] * len(inputs)
+    for at, node in enumerate(inputs):
+        # An input that something also reads in float has to stay float.
+        if len(node.users) == 1 and qdq.is_quantize(user := next(iter(node.users))) and qdq.static_params(user):
+            scale, zero_point, *formats[at] = quantize_input(program, at)
+            result.input_quant[at] = QuantParams(float(scale), int(zero_point))
 
-    trial.result.input_quant = pairs("inputs", list(inputs), len(users))
-    trial.result.output_quant = pairs("outputs", outputs, len(returned))[first:]
-    trial.extras["input_formats"] = formats
+    result.output_quant = []
+    for at, spec in enumerate(program.graph_signature.output_specs):
+        if spec.kind.name != "USER_OUTPUT":
+            continue
+        node, params = program.graph.output_node().args[0][at], None
+        if qdq.is_dequantize(node) and qdq.static_params(node):
+            spec.arg = dataclasses.replace(spec.arg, name=node.args[0].name)
+            scale, zero_point, *_ = quantize_output(program, at)
+            params = QuantParams(float(scale), int(zero_point))
+        result.output_quant.append(params)
+    program.graph_module.recompile()
 
 
 def quantize_inputs(trial: Trial, sample: Sequence[Any]) -> list[Any]:
