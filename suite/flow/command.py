@@ -1,0 +1,153 @@
+"""A runner for programs that execute somewhere else: on a board, over adb or ssh, or in a simulator."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+import signal
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from etsuite.reports.record import Evidence
+
+if TYPE_CHECKING:
+    import torch
+
+    from etsuite.pipeline.trial import Trial
+
+_PLACEHOLDER = re.compile(r"\{(folder|program|inputs|output)\}")
+
+
+@dataclass(frozen=True)
+class Call:
+    """The files of one execution, all in `folder`. Their names never depend on the case's."""
+
+    folder: Path
+    program: Path
+    inputs: Sequence[Path]
+    output: Path  # the command writes output N to f"{output}-{N}.bin"
+
+
+@dataclass(frozen=True)
+class CommandRunner:
+    """Runs a command once for each sample, without a shell, on a fresh folder. The case's time limit ends it.
+
+    `command` is a list of arguments, or a function that makes one from a `Call`. In a list, `{folder}`, `{program}`,
+    `{output}` and `{inputs}` are replaced by paths. Alone, `{inputs}` becomes an argument for each input; inside a
+    longer argument, a comma-separated list. Tensors travel as raw bytes, and `inputs.json` describes them.
+    """
+
+    command: Sequence[str] | Callable[[Call], Sequence[str]]
+    _: KW_ONLY
+    evidence: Evidence = "device"
+    failure: str | None = None  # a regular expression: a printed line that matches is an error, whatever the status
+
+    def __post_init__(self) -> None:
+        if isinstance(self.command, str) or not self.command:
+            raise TypeError(f'command={self.command!r}: give a list of arguments, such as ["./run.sh", "{{program}}"]')
+
+    def unavailable(self, trial: Trial) -> str | None:
+        if trial.pte is None:
+            return "the program was not serialized"
+        if trial.mutated_buffers:
+            return "the command starts afresh for each sample, so the model's state would be lost"
+        if not all(hasattr(value, "dtype") for value in _declared_outputs(trial)):
+            return "a command can return only tensors"
+        return None
+
+    def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
+        outputs = []
+        for sample, expected in zip(samples, trial.reference.native, strict=True):
+            call = _write_files(trial, sample)
+            self._execute(call)
+            outputs.append(_read_outputs(trial, call, expected))
+        return outputs
+
+    def _execute(self, call: Call) -> None:
+        from etsuite.pipeline.trial import Stop
+
+        arguments = list(self.command(call)) if callable(self.command) else _fill_in(self.command, call)
+        name, lines = Path(arguments[0]).name, []
+        pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with subprocess.Popen(arguments, text=True, errors="replace", **pipes) as process:
+            for line in process.stdout or ():
+                print(line, end="")  # line by line, so that the result's log has it even if the command hangs
+                lines += [line.strip()] if line.strip() else []
+        complaint = next((line for line in lines if self.failure and re.search(self.failure, line)), None)
+        reason = f": {complaint or lines[-1]}" if lines else ""
+        if process.returncode < 0:
+            raise Stop("crash", f"{name} died of {signal.Signals(-process.returncode).name}{reason}")
+        if process.returncode:
+            raise Stop("error", f"{name} exited with status {process.returncode}{reason}")
+        if complaint:
+            raise Stop("error", f"{name} reported a failure{reason}")
+
+
+def _fill_in(command: Sequence[str], call: Call) -> list[str]:
+    inputs = [str(path) for path in call.inputs]
+    values = {"folder": call.folder, "program": call.program, "output": call.output, "inputs": ",".join(inputs)}
+    arguments = []
+    for argument in map(str, command):
+        arguments += inputs if argument == "{inputs}" else [_PLACEHOLDER.sub(lambda m: str(values[m[1]]), argument)]
+    return arguments
+
+
+def _write_files(trial: Trial, sample: Sequence[Any]) -> Call:
+    # A new folder each time, so that a command which writes nothing cannot pass on an earlier call's outputs.
+    folder = Path(tempfile.mkdtemp(prefix="call", dir=trial.workdir))
+    call = Call(folder, folder / "program.pte", [folder / f"i{at}.bin" for at in range(len(sample))], folder / "out")
+    call.program.write_bytes(trial.pte or b"")
+    described = [_write_input(path, value) for path, value in zip(call.inputs, sample, strict=True)]
+    (folder / "inputs.json").write_text(json.dumps(described))
+    return call
+
+
+def _write_input(path: Path, value: Any) -> dict[str, Any]:
+    import numpy
+    import torch
+
+    if not isinstance(value, torch.Tensor):
+        path.write_bytes(b"" if value is None else numpy.array(value).tobytes())
+        return {"file": path.name, "value": value}
+    order = list(value.dim_order())
+    flat = torch.empty(value.numel(), dtype=value.dtype).copy_(value.permute(order).reshape(-1))
+    path.write_bytes(flat.view(torch.uint8).numpy().tobytes())
+    dtype = str(value.dtype).removeprefix("torch.")
+    return {"file": path.name, "dtype": dtype, "shape": list(value.shape), "dim_order": order}
+
+
+def _declared_outputs(trial: Trial) -> list[Any]:
+    return [getattr(node, "meta", {}).get("val") for node in trial.lowered.output_nodes]
+
+
+def _read_outputs(trial: Trial, call: Call, expected: Sequence[Any]) -> list[torch.Tensor]:
+    from etsuite.pipeline.trial import Stop
+
+    names = (Path(f"{call.output}-{at}.bin") for at in itertools.count())
+    paths, declared = list(itertools.takewhile(Path.exists, names)), _declared_outputs(trial)
+    # The runtime returns the inputs that the model mutated ahead of its outputs.
+    mutated = len(trial.edge.exported_program().graph_signature.user_inputs_to_mutate)
+    if len(paths) not in (len(declared), len(declared) + mutated):
+        raise Stop("error", f"the command wrote {len(paths)} of {len(declared)} output files, from out-0.bin on")
+    paths = paths[len(paths) - len(declared) :]
+    return [_read_output(*output) for output in zip(paths, declared, expected, strict=True)]
+
+
+def _read_output(path: Path, declared: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Raw bytes have no shape: it is the one that the program declares or, where that is dynamic, the reference's."""
+    import torch
+
+    from etsuite.pipeline.trial import Stop
+
+    static = all(isinstance(size, int) for size in declared.shape)
+    shape, order = list(declared.shape if static else expected.shape), declared.dim_order()
+    data, size = path.read_bytes(), torch.Size(shape).numel() * declared.element_size()
+    if len(data) != size:
+        raise Stop("mismatch", f"{path.name} has {len(data)} bytes, expected {size} for {declared.dtype} {shape}")
+    flat = torch.frombuffer(bytearray(data), dtype=declared.dtype) if data else torch.empty(0, dtype=declared.dtype)
+    return flat.reshape([shape[dim] for dim in order]).permute([order.index(dim) for dim in range(len(order))])
