@@ -1,11 +1,17 @@
 """XNNPACK, executed by the wheel's runtime."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from etsuite.flow.definition import TestFlow
+from etsuite.flows import _recipes
 from etsuite.flows._common import shipped_expectations, warm_up
+
+if TYPE_CHECKING:
+    from etsuite.pipeline.trial import Trial
 
 
 def _partitioner() -> Any:
@@ -19,6 +25,13 @@ def int8_quantizer(*, per_channel: bool = True, dynamic: bool = False) -> Any:
 
     config = xnnpack.get_symmetric_quantization_config(is_per_channel=per_channel, is_dynamic=dynamic)
     return xnnpack.XNNPACKQuantizer().set_global(config)
+
+
+def _quantize_int4(trial: Trial) -> None:
+    from etsuite.flows._int4 import quantize_linears
+    from etsuite.pipeline.stages import float_module
+
+    trial.quantized_module = quantize_linears(float_module(trial), group_size=32)
 
 
 def xnnpack_flow(name: str, *, quantizer: Callable[[], Any] | None = None, **options: Any) -> TestFlow:
@@ -50,5 +63,11 @@ FLOWS = [
         quantizer=int8_quantizer,
         quantized_io=True,
         description="int8, and the program takes and returns integers",
+    ),
+    xnnpack_flow(
+        "xnnpack_dynamic_int8_int4_weights",
+        stages={"quantize": _quantize_int4},
+        recipe=_recipes.int4_weights,
+        description="linear layers with 4-bit weights in groups of 32, activations quantized at run time",
     ),
 ]

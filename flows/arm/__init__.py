@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 from etsuite.flow.definition import TestFlow, needs_module
+from etsuite.flows import _recipes
 from etsuite.flows._common import install_extra, shipped_expectations, static_shapes_only, warm_up
-from etsuite.flows.arm import specs, vgf
+from etsuite.flows.arm import corstone, specs, vgf
 from etsuite.flows.arm.lowering import lower
 from etsuite.flows.arm.runner import ArmRunner
 
@@ -32,6 +33,7 @@ def arm_flow(
         "stages": {"lower": lower},
         "limits": [static_shapes_only("TOSA 1.0 has static shapes only")],
         "requires": [_TOSA_TOOLS],
+        "recipe": _recipes.arm,
         "preload": warm_up,
         "expectations": shipped_expectations(name),
     }
@@ -47,9 +49,18 @@ def arm_flow(
     )
 
 
-def _ethos_flow(name: str, target: str) -> TestFlow:
+def _ethos_flow(name: str, target: str, board: corstone.Board) -> TestFlow:
+    requires = [_TOSA_TOOLS, _VELA]
     description = f"compiled by Vela for {target}; its TOSA graph runs on the reference model"
-    return arm_flow(name, partial(specs.ethos_u, target), requires=[_TOSA_TOOLS, _VELA], description=description)
+    options: dict[str, Any] = {"requires": requires, "description": description}
+    if simulator := corstone.from_environment(board):
+        options = {
+            "requires": [*requires, *simulator.requirements()],
+            "runner": simulator.runner(),
+            "description": f"compiled by Vela for {target}, run on Corstone-{board.number}",
+            "expectations": None,  # the shipped ones describe the reference model
+        }
+    return arm_flow(name, partial(specs.ethos_u, target), **options)
 
 
 def _vgf_flow(name: str, profile: str) -> TestFlow:
@@ -61,6 +72,7 @@ def _vgf_flow(name: str, profile: str) -> TestFlow:
         runner=vgf.SoftwareVulkan(),
         requires=vgf.REQUIREMENTS,
         env=vgf.environment,
+        tools=vgf.tools,
         description=f"VGF {profile} on software Vulkan",
     )
 
@@ -68,8 +80,8 @@ def _vgf_flow(name: str, profile: str) -> TestFlow:
 FLOWS = [
     arm_flow("arm_tosa_fp", partial(specs.tosa, "TOSA-1.0+FP"), quantize=False, description="TOSA FP reference model"),
     arm_flow("arm_tosa_int", partial(specs.tosa, "TOSA-1.0+INT"), description="TOSA INT reference model"),
-    _ethos_flow("arm_ethos_u55", "ethos-u55-128"),
-    _ethos_flow("arm_ethos_u85", "ethos-u85-128"),
+    _ethos_flow("arm_ethos_u55", "ethos-u55-128", corstone.CORSTONE_300),
+    _ethos_flow("arm_ethos_u85", "ethos-u85-128", corstone.CORSTONE_320),
     _vgf_flow("arm_vgf_fp", "FP"),
     _vgf_flow("arm_vgf_int", "INT"),
 ]

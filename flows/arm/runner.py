@@ -58,5 +58,9 @@ def _to_tensor(array: Any, like: torch.Tensor) -> torch.Tensor:
     if array.nbytes != like.numel() * like.element_size():
         declared = f"{like.dtype} {list(like.shape)}"
         raise RuntimeError(f"the TOSA graph returns {array.dtype} {list(array.shape)} for an output of {declared}")
-    flat = torch.frombuffer(bytearray(array.tobytes()), dtype=like.dtype) if array.size else torch.empty(0, dtype=like.dtype)
+    flat = (
+        torch.frombuffer(bytearray(array.tobytes()), dtype=like.dtype)
+        if array.size
+        else torch.empty(0, dtype=like.dtype)
+    )
     return flat.reshape([like.shape[dim] for dim in order]).permute([order.index(dim) for dim in range(len(order))])

@@ -1,5 +1,6 @@
 """Compile specs, and the partitioner and quantizer that go with each kind."""
 
+import dataclasses
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -47,5 +48,13 @@ def quantizer(compile_spec: Callable[[], Any], per_channel: bool, symmetric_io: 
     config = arm.get_symmetric_quantization_config(is_per_channel=per_channel)
     made.set_global(config)
     if symmetric_io:
-        made.set_io(config)
+        made.set_io(_with_symmetric_activations(config))
     return made
+
+
+def _with_symmetric_activations(config: Any) -> Any:
+    """Arm's "symmetric" config is so only for weights: its activations have a zero point."""
+    import torch
+
+    activation = dataclasses.replace(config.input_activation, qscheme=torch.per_tensor_symmetric)
+    return dataclasses.replace(config, input_activation=activation, output_activation=activation)

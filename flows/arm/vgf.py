@@ -41,6 +41,12 @@ def environment() -> dict[str, str]:
     }
 
 
+def tools() -> dict[str, str]:
+    """conda keeps a record of each package, named NAME-VERSION-BUILD.json."""
+    records = [path.stem.rsplit("-", 2) for path in _PREFIX.glob("conda-meta/*.json")]
+    return {name: version for name, version, _ in records if name in ("mesa-lavapipe", "libvulkan-loader")}
+
+
 @dataclass(frozen=True)
 class SoftwareVulkan(HostRuntime):
     evidence: Evidence = "emulator"

@@ -1,0 +1,47 @@
+"""Core ML. Only Apple's systems can execute it, so elsewhere its programs are only lowered."""
+
+from functools import partial
+from typing import Any
+
+from etsuite.flow.definition import TestFlow, needs_module
+from etsuite.flows._common import shipped_expectations, warm_up
+
+
+def _partitioner(target: str) -> Any:
+    import coremltools
+    from executorch.backends.apple.coreml.compiler import CoreMLBackend
+    from executorch.backends.apple.coreml.partition import CoreMLPartitioner
+
+    specs = CoreMLBackend.generate_compile_specs(minimum_deployment_target=coremltools.target[target])
+    return CoreMLPartitioner(compile_specs=specs)
+
+
+def _int8_quantizer() -> Any:
+    from coremltools.optimize.torch.quantization import LinearQuantizerConfig
+    from executorch.backends.apple.coreml.quantizer import CoreMLQuantizer
+
+    return CoreMLQuantizer(LinearQuantizerConfig())  # symmetric, 8 bits, a scale per weight channel
+
+
+def coreml_flow(name: str, *, target: str, **options: Any) -> TestFlow:
+    """`target` names the oldest system to run on, such as "iOS17". `options` are those of `TestFlow`."""
+    defaults: dict[str, Any] = {
+        "partitioner": partial(_partitioner, target),
+        "precision": "float16",  # the backend's default
+        "requires": [needs_module("coremltools", "pip install coremltools")],
+        "preload": warm_up,
+        "expectations": shipped_expectations(name),
+    }
+    return TestFlow(name, backend="coreml", **(defaults | options))
+
+
+FLOWS = [
+    coreml_flow("coreml", target="iOS15", description="float16, for iOS 15"),
+    coreml_flow(
+        "coreml_static_int8",
+        target="iOS17",
+        quantizer=_int8_quantizer,
+        timeout=900.0,  # its quantizer exports hundreds of patterns, which takes minutes the first time
+        description="int8, for iOS 17",
+    ),
+]

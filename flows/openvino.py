@@ -1,0 +1,77 @@
+"""OpenVINO on the CPU, executed by the wheel's runtime."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from etsuite.flow.definition import TestFlow, needs_module
+from etsuite.flows import _recipes
+from etsuite.flows._common import NO_TELEMETRY, install_extra, shipped_expectations, warm_up
+
+if TYPE_CHECKING:
+    from etsuite.pipeline.trial import Trial
+
+
+def _partitioner() -> Any:
+    from executorch.backends.openvino.partitioner import OpenvinoPartitioner
+    from executorch.exir.backend.compile_spec_schema import CompileSpec
+
+    return OpenvinoPartitioner([CompileSpec("device", b"CPU")])
+
+
+def _quantizer(reduce_range: bool) -> Any:
+    from executorch.backends.openvino.quantizer import OpenVINOQuantizer
+
+    class WithSevenBitWeights(OpenVINOQuantizer):
+        def annotate(self, model: Any) -> Any:
+            model = super().annotate(model)
+            for node in model.graph.nodes:
+                specs = getattr(node.meta.get("quantization_annotation"), "input_qspec_map", {})
+                for source, spec in specs.items():
+                    if source.op == "get_attr" and getattr(spec, "quant_min", None) == -128:
+                        specs[source] = dataclasses.replace(spec, quant_min=-64, quant_max=63)
+            return model
+
+    return WithSevenBitWeights() if reduce_range else OpenVINOQuantizer()
+
+
+def _quantize(trial: Trial) -> None:
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    from etsuite.pipeline.stages import calibrate, float_module
+
+    assert trial.flow.quantizer is not None
+    prepared = prepare_pt2e(float_module(trial), trial.flow.quantizer())
+    calibrate(trial, prepared)
+    # OpenVINO recognizes a quantized weight only by the quantize and dequantize pair behind it.
+    trial.quantized_module = convert_pt2e(prepared, fold_quantize=False)
+
+
+def openvino_flow(name: str, *, quantize: bool = False, reduce_range: bool = False, **options: Any) -> TestFlow:
+    """`options` are those of `TestFlow`.
+
+    `reduce_range` keeps weights to 7 bits. With all 8, the backend's own default, sums saturate on x86 without VNNI.
+    """
+    packages = ("openvino", "nncf") if quantize else ("openvino",)
+    defaults: dict[str, Any] = {
+        "partitioner": _partitioner,
+        "requires": [needs_module(package, install_extra("openvino")) for package in packages],
+        "env": NO_TELEMETRY.copy,
+        "preload": warm_up,
+        "expectations": shipped_expectations(name),
+    }
+    if quantize:
+        defaults |= {
+            "quantizer": partial(_quantizer, reduce_range),
+            "stages": {"quantize": _quantize},
+            "recipe": _recipes.openvino_int8,
+        }
+    return TestFlow(name, backend="openvino", **(defaults | options))
+
+
+FLOWS = [
+    openvino_flow("openvino", description="float, on the CPU"),
+    openvino_flow("openvino_int8", quantize=True, description="int8 by NNCF, on the CPU"),
+]

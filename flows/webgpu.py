@@ -1,0 +1,26 @@
+"""WebGPU, which lowers through Vulkan's serializer. No wheel's runtime has it."""
+
+from typing import Any
+
+from etsuite.flow.definition import TestFlow
+from etsuite.flows._common import shipped_expectations, warm_up
+from etsuite.flows.vulkan import GpuRuntime
+
+
+def _partitioner() -> Any:
+    from executorch.backends.webgpu.partitioner import WebGPUPartitioner
+
+    return WebGPUPartitioner()
+
+
+FLOWS = [
+    TestFlow(
+        "webgpu",
+        backend="webgpu",
+        partitioner=_partitioner,
+        runner=GpuRuntime(webgpu=True),
+        preload=warm_up,
+        expectations=shipped_expectations("webgpu"),
+        description="float",
+    )
+]
