@@ -24,7 +24,7 @@ def check(
     stock: Annotated[bool, typer.Option("--stock", help="Leave torch and ExecuTorch unpatched.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Lower and run your own model, and give its verdict. FUNCTION() returns (module, inputs) or adds dynamic_shapes."""
+    """Give the verdict on your own model. FUNCTION() returns (module, inputs) or (module, inputs, dynamic_shapes)."""
     known = registry()
     flows = known.select(flow)
     require(flows)

@@ -138,6 +138,8 @@ def after_export(trial: Trial) -> None:
     result.output_quant = trial.quantized_reference.params
     users = [next(iter(node.users), None) for node in quantized_io.input_nodes(trial.program)]
     result.input_quant = [qdq.static_params(user) for user in users]
+    if trial.flow.quantized_io:
+        quantized_io.strip(trial)
 
 
 def lower_with(trial: Trial, partitioner: Any) -> None:
@@ -157,8 +159,6 @@ def lower(trial: Trial) -> None:
 
 
 def after_lower(trial: Trial) -> None:
-    if trial.flow.quantized_io and trial.quantized_reference:
-        quantized_io.strip(trial)
     program, result = trial.edge.exported_program(), trial.result
     trial.lowered = Replay(program)
     trial.delegates = operators.delegates_of(program.graph_module)

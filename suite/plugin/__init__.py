@@ -16,10 +16,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
-    if config.option.et_flow is not None and not config.option.help:
+    if config.option.help:
+        return
+    if config.option.et_flow is not None:
         from etsuite.plugin.startup import start
 
         start(config)
     elif stray := [arg for arg in map(str, config.invocation_params.args) if arg.startswith("--et-")]:
-        if not config.option.help:
-            raise pytest.UsageError(f"{stray[0]} needs --flow NAME. `etsuite flows` lists the flows.")
+        raise pytest.UsageError(f"{stray[0]} needs --flow NAME. `etsuite flows` lists the flows.")

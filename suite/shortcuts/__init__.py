@@ -8,6 +8,7 @@ import hashlib
 import inspect
 import pkgutil
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -28,18 +29,26 @@ class Shortcut:
 
 
 # Fingerprints under torch 2.15.0 and 2.14.1, both with torchao 0.18.0.
-KNOWN: Mapping[str, tuple[str, ...]] = {}
+KNOWN: Mapping[str, tuple[str, ...]] = {
+    "composite_listing": ("476aab2e205e",),
+    "composite_kernels": ("749a7a6f3da0",),
+    "lazy_codegen": ("c0949fb6b0f6",),
+    "quantize_shapes": ("bd091e7b6766", "fc120de5a37e"),
+    "empty_rng_state": ("cff61e9d4d59",),
+    "quantizer_patterns": ("d08e9a5c7ab0",),
+    "qat_patterns": ("38cf0a38a17b",),
+}
 
 
 def shortcuts(quantized: bool) -> list[Shortcut]:
-    from . import codegen, composites, patterns
+    from . import codegen, composites, patterns, tracing
 
-    return [*composites.SHORTCUTS, *codegen.SHORTCUTS, *(patterns.SHORTCUTS if quantized else ())]
+    return [*composites.SHORTCUTS, *codegen.SHORTCUTS, *tracing.SHORTCUTS, *(patterns.SHORTCUTS if quantized else ())]
 
 
 def install(quantized: bool, known: Mapping[str, tuple[str, ...]] = KNOWN) -> list[str]:
     """Install every shortcut whose code is recognised, and return their names."""
-    recognised = [s for s in shortcuts(quantized) if s.fingerprint() in known.get(s.name, ()) or True]
+    recognised = [s for s in shortcuts(quantized) if s.fingerprint() in known.get(s.name, ())]
     for shortcut in recognised:
         shortcut.install()
     return [shortcut.name for shortcut in recognised]
@@ -47,8 +56,6 @@ def install(quantized: bool, known: Mapping[str, tuple[str, ...]] = KNOWN) -> li
 
 def replace_everywhere(original: Callable[..., object], replacement: Callable[..., object]) -> None:
     """Rebind a function in its own module, and in those that have imported it by name."""
-    import sys
-
     name = original.__name__
     for module in list(sys.modules.values()):
         if inspect.ismodule(module) and vars(module).get(name) is original:

@@ -11,6 +11,8 @@ import torch
 
 from . import Shortcut, replace_everywhere
 
+_BLANK = torch.nn.Module()
+
 
 class _Unknown(Exception):
     """The pattern holds something that cannot be compared, so it is exported afresh."""
@@ -20,6 +22,8 @@ def _identity(value: Any, example: bool = False) -> Hashable:
     """Everything that the exported pattern can depend on. Only an example input's values do not matter."""
     if value is None or isinstance(value, bool | int | float | str | torch.dtype | types.BuiltinFunctionType):
         return type(value), value
+    if isinstance(value, types.MethodDescriptorType | torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+        return value
     if isinstance(value, torch.Tensor) and example:
         return value.shape, value.stride(), value.dtype, value.device
     if isinstance(value, tuple | list):
@@ -29,8 +33,12 @@ def _identity(value: Any, example: bool = False) -> Hashable:
     if isinstance(value, types.FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return value.__code__, _identity([cells, value.__defaults__, value.__kwdefaults__])
-    if type(value).__name__ == "WrapperModule" and not value.state_dict():
-        return type(value), value.training, _identity(value.fn)
+    if isinstance(value, torch.nn.Module):
+        own = {key: item for key, item in vars(value).items() if key not in vars(_BLANK) or item != vars(_BLANK)[key]}
+        # A pattern's class may be defined afresh in each call, so it is known by its methods.
+        methods = {key: item for key, item in vars(type(value)).items() if key not in ("__init__", "__doc__")}
+        if type(value).__bases__ == (torch.nn.Module,):
+            return type(value).__qualname__, _identity([methods, own])
     raise _Unknown
 
 

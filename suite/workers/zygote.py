@@ -40,7 +40,6 @@ def _load(stock: bool, quantized: bool, preload: bytes) -> list[str]:
     from etsuite import shortcuts
 
     torch.set_num_threads(1)
-    # Before ExecuTorch's exporter is imported, since one shortcut is about that import.
     active = [] if stock else shortcuts.install(quantized)
     import etsuite.pipeline.execute  # noqa: F401
 
