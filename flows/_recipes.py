@@ -64,8 +64,8 @@ def run_delegate(delegate, *inputs):
     for array, node in zip(arrays, delegate.original_module.graph.output_node().args[0]):
         like = node.meta["val"]
         if array.nbytes != like.numel() * like.element_size():
-            declared = f"{{like.dtype}} {{list(like.shape)}}"
-            raise RuntimeError(f"the TOSA graph returns {{array.dtype}} {{list(array.shape)}} for an output of {{declared}}")
+            got, declared = f"{{array.dtype}} {{list(array.shape)}}", f"{{like.dtype}} {{list(like.shape)}}"
+            raise RuntimeError(f"the TOSA graph returns {{got}} for an output of {{declared}}")
         flat = torch.tensor(array.reshape(-1).view("uint8")).view(like.dtype)
         outputs.append(flat.as_strided(like.shape, torch.empty_permuted(like.shape, like.dim_order()).stride()))
     return outputs

@@ -15,6 +15,7 @@ from etsuite.reports.layout import Table
 from etsuite.reports.text import count, first_line, markdown, printable, some, verdict_at
 
 _PACKAGES = ("executorch", "torch", "torchao")
+_FORMATS = ("contiguous", "channels_last")
 
 
 def findings(reduction: Reduction, script: Script, verification: Verification) -> list[str]:
@@ -37,9 +38,9 @@ def findings(reduction: Reduction, script: Script, verification: Verification) -
 
 def render_report(reduction: Reduction, path: Path, script: Script, verification: Verification) -> str:
     result, env = reduction.result, reduction.flow.env()
+    roles = dict.fromkeys(reduction.sketch.constants, "constant")
     tensors = [
-        [name, "constant" if name in reduction.sketch.constants else "input", str(list(t.shape)), str(t.dtype)]
-        + ["channels_last" if is_channels_last(t) else "contiguous"]
+        [name, roles.get(name, "input"), str(list(t.shape)), str(t.dtype), _FORMATS[is_channels_last(t)]]
         for name, t in reduction.sketch.tensors.items()
     ]
     facts = {

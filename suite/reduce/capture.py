@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from etsuite.oracle.replay import fresh
 from etsuite.pipeline.trial import Trial
-from etsuite.reduce.sketch import Branch, Constant, Ref, Sketch, Step, Values
+from etsuite.reduce.sketch import Branch, Constant, Named, Ref, Sketch, Step, Values
 
 _RESERVED = {*keyword.kwlist, *dir(builtins), *dir(torch.nn.Module()), "self", "aten", "torch", "operator", "math"}
 _RESERVED |= {"inf", "nan"}
@@ -92,7 +92,7 @@ class _Reader:
             return {key: self._plain(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return (list if isinstance(value, list) else tuple)(map(self._plain, value))
-        return value
+        return Named(str(value)) if isinstance(value, torch.memory_format | torch.layout) else value
 
 
 def _expression(target: Any) -> str:

@@ -34,7 +34,7 @@ def check(actual, expected):
     for got, wanted in zip(actual, expected):
         assert got.shape == wanted.shape, f"got the shape {{got.shape}}, expected {{wanted.shape}}"
         snr = 20 * torch.log10(wanted.double().norm() / (got.double() - wanted.double()).norm())
-        assert torch.equal(got, wanted) or snr >= {floor:g}, f"the quantized graph is {{snr:.1f}} dB from the float model"
+        assert torch.equal(got, wanted) or snr >= {floor:g}, f"quantized, it is {{snr:.1f}} dB from the float model"
 """
 
 

@@ -111,7 +111,7 @@ def _varying(sketch: Sketch) -> set[str]:
 
 def _uses_channels_last(sketch: Sketch) -> bool:
     arguments = pytree.tree_leaves([(step.args, step.kwargs) for step in sketch.steps])
-    asked = any(argument in (torch.channels_last, torch.channels_last_3d) for argument in arguments)
+    asked = any("torch.channels_last" in repr(argument) for argument in arguments)
     return asked or any(map(is_channels_last, sketch.tensors.values()))
 
 

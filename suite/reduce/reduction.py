@@ -18,7 +18,7 @@ from etsuite.reduce.capture import save_samples, save_sketch
 from etsuite.reduce.check import check_source, save_outputs
 from etsuite.reduce.render import build_subject
 from etsuite.reduce.script import Script, ScriptWriter
-from etsuite.reduce.search import Search, same_failure
+from etsuite.reduce.search import NotFaithful, Search
 from etsuite.reduce.sketch import GETITEM, Ref, Sketch, Step
 from etsuite.reports.record import FAILING, STAGES, Result
 from etsuite.reports.store import writing
@@ -100,17 +100,17 @@ class Reducer:
             # Whether a smaller model gets past the failing stage is all that needs to be known.
             stages = DEFAULT_STAGES[: STAGES.index(original.stage) + 1]
             attempt = partial(self._attempt, case, seed, stages)
-            if not whole.is_valid() or not same_failure(original, result := attempt(whole)):
-                raise NotReduced(
-                    "No faithful script can be written: the exported graph, run again as plain ATen calls, does not "
-                    "fail in the same way. The failure comes and goes, or depends on the model's Python code."
-                )
-            search, finished = Search(whole, result, attempt, lambda sketch: self._say(_size(sketch))), True
+            search, finished = Search(whole, original, attempt, lambda sketch: self._say(_size(sketch))), True
             self._deadline = started + budget
             try:
                 search.run()
             except (_OutOfTime, KeyboardInterrupt):
                 finished = False
+            except NotFaithful as error:
+                raise NotReduced(
+                    "No faithful script can be written: the failure comes and goes, or depends on more than the "
+                    f"exported graph. Run again as plain ATen calls, that graph gives {_outcome(error.args[0])}"
+                ) from None
             finally:
                 self._deadline = None
             check = self._check(case, seed, search, Path(folder, "outputs")) if original.stage == "compare" else ""
@@ -138,8 +138,7 @@ class Reducer:
     def _capture(self, case: Case, seed: int, path: Path) -> tuple[Result, Sketch]:
         stages = (*DEFAULT_STAGES[:2], (_CAPTURE, partial(save_sketch, path)), *DEFAULT_STAGES[2:])
         result = self._pool.run_once(Job(case, self._flow, seed, stages))
-        outcome = verdict_at(result.verdict, result.stage if result.verdict in FAILING else "")
-        outcome += f": {first_line(result.message)}" if result.message else ""
+        outcome = _outcome(result)
         if result.stage == _CAPTURE:
             raise NotReduced(f"No faithful script can be written: {first_line(result.message)}")
         if result.verdict not in FAILING:
@@ -147,6 +146,8 @@ class Reducer:
         if result.verdict == "invalid" or not path.exists():
             raise NotReduced(f"Nothing to reduce, since the case fails before the flow has any part in it: {outcome}")
         sketch: Sketch = pickle.loads(path.read_bytes())
+        if not sketch.is_valid():
+            raise NotReduced("No faithful script can be written: the exported graph does not run as plain ATen calls.")
         self._say(outcome)
         self._say(_size(sketch))
         return result, sketch
@@ -173,6 +174,11 @@ class Reducer:
         if not path.exists():
             raise NotReduced(f"No faithful script can be written: the failure comes and goes ({result.verdict} now).")
         return check_source(path, search.result)
+
+
+def _outcome(result: Result) -> str:
+    text = verdict_at(result.verdict, result.stage if result.verdict in FAILING else "")
+    return f"{text}: {first_line(result.message)}" if result.message else text
 
 
 def _size(sketch: Sketch) -> str:

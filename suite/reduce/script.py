@@ -89,19 +89,14 @@ class ScriptWriter:
             lines += self._references(head)
         stripped = flow.quantized_io and any(quantized_io(self.result))
         if self._reaches("lower"):
+            lines += ["to_integers, to_floats = strip_conversions(program)"] * stripped
             lines.append("edge = lower(program)")
-            if stripped:
-                lines.append(
-                    "formats = extract_io_quant_params(edge, input_idxs={}, output_idxs={})".format(
-                        *quantized_io(self.result)
-                    )
-                )
         if self._reaches("serialize"):
             lines.append("pte = serialize(edge)" if flow.serialize or not self.result.delegates else "pte = None")
         if self._reaches("run"):
-            inputs = "[to_integers(sample, formats) for sample in samples()]" if stripped else "samples()"
+            inputs = "map(to_integers, samples())" if stripped else "samples()"
             lines.append(f"actual = run(edge, pte, {inputs})")
-            lines += ["actual = [to_floats(outputs, formats) for outputs in actual]"] * stripped
+            lines += ["actual = list(map(to_floats, actual))"] * stripped
         if self.result.stage == "compare":
             mutates = any(step.target.split(".")[1].endswith("_") for step in sketch.operators) and self._reaches("run")
             got = "got[-len(wanted) :], wanted)  # changed inputs come first" if mutates else "got, wanted)"

@@ -11,6 +11,10 @@ from etsuite.reports.record import Result
 _MEMORY_FAULT = re.compile(r"SIGSEGV|SIGBUS|free\(\)|malloc|corrupt")
 
 
+class NotFaithful(Exception):
+    """The sketch of the whole model does not fail as the model did. Holds the result that it gave."""
+
+
 def same_failure(known: Result, found: Result) -> bool:
     if known.verdict == "imprecise" and found.verdict == "mismatch":
         return True  # the layers after a fault can dilute it
@@ -33,6 +37,12 @@ class Search:
         self._tried: set[object] = set()
 
     def run(self) -> None:
+        # The whole model is the costliest attempt, and a half that fails makes it needless.
+        names = [step.name for step in self.sketch.operators]
+        half = len(names) // 2
+        halved = half and (self._remove(names[half:]) or self._remove(names[:half]))
+        if not halved and not same_failure(self.result, result := self._attempt(self.sketch)):
+            raise NotFaithful(result)
         self._remove_operators()
         while self._take_any(self._simpler_graphs()):
             self._remove_operators()

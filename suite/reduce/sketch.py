@@ -24,6 +24,16 @@ class Ref:
 
 
 @dataclass(frozen=True)
+class Named:
+    """A memory format or a layout, which pickle cannot be trusted with."""
+
+    text: str  # "torch.channels_last"
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
 class Step:
     name: str
     target: str  # a Python expression: "aten.add.Tensor"
@@ -165,7 +175,10 @@ def _formats(tensor: torch.Tensor) -> tuple[torch.memory_format, torch.memory_fo
 
 
 def _filled(tree: Any, values: Values) -> Any:
-    return pytree.tree_map_only(Ref, lambda ref: values[ref.name], tree)
+    def fill(leaf: Ref | Named) -> Any:
+        return values[leaf.name] if isinstance(leaf, Ref) else _function(leaf.text)
+
+    return pytree.tree_map_only((Ref, Named), fill, tree)
 
 
 def _call(step: Step, values: Values) -> Any:

@@ -51,20 +51,30 @@ def run(edge, pte, samples):
     return [method.execute(sample) for sample in samples]
 """
 _QUANTIZED_IO = """\
-from executorch.exir.passes.quantize_io_pass import extract_io_quant_params
+import dataclasses
+from executorch.exir.passes.quantize_io_pass import quantize_input, quantize_output
 
-def to_integers(sample, formats):
-    sample = list(sample)
-    for at, form in zip({inputs}, formats["inputs"].values()):
-        steps, limits = torch.round(sample[at] * (1 / form["scale"])) + form["zero_point"], torch.iinfo(form["dtype"])
-        sample[at] = steps.clamp(limits.min, limits.max).to(form["dtype"])
-    return sample
+def strip_conversions(program):
+    specs, returned = program.graph_signature.output_specs, program.graph.output_node().args[0]
+    for at in {outputs}:
+        specs[at].arg = dataclasses.replace(specs[at].arg, name=returned[at].args[0].name)
+    inputs = {{at: quantize_input(program, at) for at in {inputs}}}
+    outputs = {{at: quantize_output(program, at) for at in {outputs}}}
+    program.graph_module.recompile()
 
-def to_floats(outputs, formats):
-    outputs = list(outputs)
-    for at, form in zip({outputs}, formats["outputs"].values()):
-        outputs[at] = (outputs[at].float() - form["zero_point"]) * form["scale"]
-    return outputs
+    def to_integers(sample):
+        sample = list(sample)
+        for at, (scale, zero_point, low, high, dtype) in inputs.items():
+            sample[at] = (torch.round(sample[at] * (1 / scale)) + zero_point).clamp(low, high).to(dtype)
+        return sample
+
+    def to_floats(values):
+        values = list(values)
+        for at, (scale, zero_point, *_) in outputs.items():
+            values[at] = (values[at].float() - zero_point) * scale
+        return values
+
+    return to_integers, to_floats
 """
 _PASS = """\
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
@@ -113,7 +123,7 @@ def flow_source(flow: TestFlow, result: Result, state: Sequence[str], rest: str)
         "lower": _lower(flow),
         "serialize": _SERIALIZE_STATE.format(state=list(state)) if state else _SERIALIZE,
         "run": _RUN,
-        "extract_io_quant_params": _QUANTIZED_IO.format(inputs=inputs, outputs=outputs),
+        "strip_conversions": _QUANTIZED_IO.format(inputs=inputs, outputs=outputs),
     }
     given = {name for names, _ in parts for name in names}
     parts += [({name}, text) for name, text in usual.items() if name not in given]
