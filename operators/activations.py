@@ -12,6 +12,7 @@ from etsuite.cases.calls import Call, call
 from etsuite.cases.case import Cases
 from etsuite.cases.operands import constant, layer, tensor, weight
 from etsuite.cases.values import between, exactly, large_int, wide
+from etsuite.operators._aten import aten
 from etsuite.operators._declare import SHAPE, cases, forms, single, unary
 
 saturated = ax.drawn("saturated", between(-120, 120, gap=10))  # exp overflows float32 from 89 on
@@ -41,7 +42,7 @@ log_sigmoid = single("log_sigmoid", call(F.logsigmoid, tensor(*SHAPE)), [*_rare,
 hardshrink = single("hardshrink", call(F.hardshrink, tensor(*SHAPE, values=_steps), 0.75), _rare)
 softshrink = single("softshrink", call(F.softshrink, tensor(*SHAPE), 0.75), _rare)
 threshold = single("threshold", call(F.threshold, tensor(*SHAPE, values=_steps), 0.5, -1.0), _rare)
-elu_scaled = single("elu_scaled", call(lambda x: torch.ops.aten.elu(x, 0.8, 1.5, 0.5), tensor(*SHAPE)), [], "elu")
+elu_scaled = single("elu_scaled", call(aten("elu"), tensor(*SHAPE), 0.8, 1.5, 0.5), [], "elu")
 gelu_tanh = single(
     "gelu_tanh", call(F.gelu, tensor(*SHAPE), approximate="tanh"), [ax.float16, ax.nonfinite, saturated], "gelu"
 )

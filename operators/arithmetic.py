@@ -10,6 +10,7 @@ from etsuite.cases.calls import Call, call
 from etsuite.cases.case import Cases
 from etsuite.cases.operands import constant, scalar_input, tensor
 from etsuite.cases.values import between, large_int, nonzero, positive, signed
+from etsuite.operators._aten import aten
 from etsuite.operators._binary import BROADCASTS, binary
 from etsuite.operators._declare import SHAPE, cases, forms, single
 
@@ -96,10 +97,10 @@ rsub = single(
 # Python's operators wrap a number in a tensor, so only a direct call reaches the Scalar overloads.
 _overload = [ax.int32, ax.channels_last]
 _x = tensor(*SHAPE)
-add_scalar = single("add_scalar", call(lambda x: torch.ops.aten.add.Scalar(x, 2, 3), _x), _overload, "add")
-sub_scalar = single("sub_scalar", call(lambda x: torch.ops.aten.sub.Scalar(x, 2, 3), _x), _overload, "sub")
-mul_scalar = single("mul_scalar", call(lambda x: torch.ops.aten.mul.Scalar(x, 2.5), _x), _overload, "mul")
-div_scalar = single("div_scalar", call(lambda x: torch.ops.aten.div.Scalar(x, 4), _x), _overload, "div")
+add_scalar = single("add_scalar", call(aten("add.Scalar"), _x, 2, 3), _overload, "add")
+sub_scalar = single("sub_scalar", call(aten("sub.Scalar"), _x, 2, 3), _overload, "sub")
+mul_scalar = single("mul_scalar", call(aten("mul.Scalar"), _x, 2.5), _overload, "mul")
+div_scalar = single("div_scalar", call(aten("div.Scalar"), _x, 4), _overload, "div")
 
 # Odd quarters over halves: no quotient is near an integer, so rounding the operands cannot move it across one.
 _dividend = between(-5.75, 5.75, step=0.5, ints=(-20, 20))
@@ -134,9 +135,7 @@ fmod = _division(torch.fmod, "fmod")
 
 @cases(op="div", mode=["floor", "trunc", None], cross=[ax.int32])
 def div_scalar_mode(mode: str | None) -> Call:
-    return call(
-        lambda x, m: torch.ops.aten.div.Scalar_mode(x, -2, rounding_mode=m), tensor(4, 5, values=_dividend), mode
-    )
+    return call(lambda x, m: aten("div.Scalar_mode")(x, -2, rounding_mode=m), tensor(4, 5, values=_dividend), mode)
 
 
 _extremes = [ax.int32, ax.large_int & ax.int64, ax.large_int & ax.int32, ax.mixed(i32, f32), (ax.boolean, ax.uint8)]

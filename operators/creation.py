@@ -11,6 +11,7 @@ from etsuite.cases.calls import Call, call
 from etsuite.cases.case import ZERO_OUTPUT
 from etsuite.cases.operands import dynamic, tensor
 from etsuite.cases.values import between, large_int, ties
+from etsuite.operators._aten import aten
 from etsuite.operators._declare import MOVES, SHAPE, cases, forms, single
 
 X = tensor(*SHAPE)
@@ -73,7 +74,7 @@ contiguous = forms(
     after_transpose=call(lambda x: x.transpose(1, 3).contiguous(), X).about("transpose"),
     from_channels_last=call(Tensor.contiguous, tensor(*SHAPE, channels_last=True)),
 )
-alias = single("alias", call(lambda x: torch.ops.aten.alias(x), X), [ax.channels_last, ax.int32])
+alias = single("alias", call(aten("alias"), X), [ax.channels_last, ax.int32])
 detach = single("detach", call(torch.detach, X), [ax.channels_last])
 dropout = forms(
     "dropout",

@@ -8,6 +8,7 @@ from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import constant, dynamic, index, layer, mask, tensor, weight
 from etsuite.cases.values import between, exactly, ties
+from etsuite.operators._aten import aten
 from etsuite.operators._declare import SHAPE, cases, forms, single
 
 X = tensor(*SHAPE)
@@ -31,7 +32,7 @@ index_ = forms(
 )
 index_forms = forms(
     "index",
-    rank0_index=call(lambda x, i: torch.ops.aten.index.Tensor(x, [i]), tensor(4, 5), index(below=4)),
+    rank0_index=call(lambda x, i: aten("index.Tensor")(x, [i]), tensor(4, 5), index(below=4)),
     empty_index=call(lambda x, i: x[i], tensor(4, 5), index(0, below=4)),
     every_dim=call(
         lambda x, i, j: x[i, j],
@@ -119,7 +120,7 @@ embedding_forms = forms(
 bag_overload = forms(
     "embedding_bag",
     offsets=call(
-        lambda w, i, starts: torch.ops.aten._embedding_bag(w, i, starts)[0],
+        lambda w, i, starts: aten("_embedding_bag")(w, i, starts)[0],
         weight(7, 6),
         index(6, below=7),
         constant(3, dtype=torch.int64, values=exactly([0, 1, 4])),

@@ -10,6 +10,7 @@ from etsuite.cases.calls import Call, call
 from etsuite.cases.case import Cases
 from etsuite.cases.operands import constant, dynamic, tensor
 from etsuite.cases.values import between, large_int, positive
+from etsuite.operators._aten import aten
 from etsuite.operators._declare import MOVES, SHAPE, cases, forms
 
 X = tensor(*SHAPE)
@@ -100,9 +101,7 @@ def _pad(mode: str, op: str, rank: int) -> Cases:
     @cases(name=f"{op}{rank}d", op=(f"{op}{rank}d", "pad"), pad=pads, vary=[*vary, *layout])
     def declared(pad: tuple[int, ...]) -> Call:
         if pad == pads["widest"]:  # F.pad exports as aten.pad, so one form calls the operator itself
-            return call(
-                lambda x, *sizes: getattr(torch.ops.aten, f"{op}{rank}d")(x, sizes), tensor(*shape), *pad[: 2 * rank]
-            )
+            return call(lambda x, *sizes: aten(f"{op}{rank}d")(x, sizes), tensor(*shape), *pad[: 2 * rank])
         return call(F.pad, tensor(*shape), pad[: 2 * rank], mode)
 
     return declared

@@ -10,6 +10,7 @@ from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import constant, layer, tensor, weight
 from etsuite.cases.values import between, positive
+from etsuite.operators._aten import aten
 from etsuite.operators._declare import SHAPE, cases, forms, single
 
 X = tensor(*SHAPE)
@@ -46,7 +47,7 @@ batch_norm_forms = forms(
     "batch_norm",
     BATCH_NORM,
     legit_overload=call(
-        lambda *args: torch.ops.aten._native_batch_norm_legit(*args, False, 0.1, 1e-5)[0],
+        lambda *args: aten("_native_batch_norm_legit")(*args, False, 0.1, 1e-5)[0],
         X,
         weight(3),
         weight(3),

@@ -9,6 +9,7 @@ from torch import Tensor
 from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import dynamic, tensor
+from etsuite.operators._aten import aten
 from etsuite.operators._declare import MOVES, SHAPE, cases, forms, single
 
 X = tensor(*SHAPE)
@@ -165,8 +166,8 @@ slice_forms = forms(
     start_after_end=call(lambda x: x[3:1], tensor(4, 5)).tagged("empty"),
     step_past_the_size=call(lambda x: x[:, 1::9], tensor(4, 5)),
     step_channels_last=call(lambda x: x[:, :, 1:, ::2], tensor(*SHAPE, channels_last=True)),
-    negative_dim=call(lambda x: torch.ops.aten.slice.Tensor(x, -2, 1, 3), X),
-    no_bounds=call(lambda x: torch.ops.aten.slice.Tensor(x, 1, None, None, 2), X),
+    negative_dim=call(aten("slice.Tensor"), X, -2, 1, 3),
+    no_bounds=call(aten("slice.Tensor"), X, 1, None, None, 2),
     dynamic_negative_end=call(lambda x: x[:-1], tensor(dynamic("n", 3, 8), 4)),
     dynamic_end=call(lambda x, y: x[: y.shape[0]] + y, tensor(8, 4), tensor(N, 4)).about("add"),
     select_to_rank0=call(lambda x: x[-2], tensor(5)).about("select"),

@@ -4,6 +4,7 @@ import hashlib
 import subprocess
 import sys
 
+import cloudpickle
 import pytest
 
 from etsuite.cases.case import Case
@@ -53,6 +54,10 @@ def test_a_fresh_process_lists_the_same_ids_and_builds_no_tensor(corpus: dict[st
     listing = subprocess.run([sys.executable, "-c", _LIST_EVERYTHING], capture_output=True, text=True)
     assert listing.returncode == 0, listing.stderr
     assert [name for name in listing.stdout.split() if not name.startswith("opinfo.")] == list(corpus)
+
+
+def test_every_case_can_be_sent_to_a_worker(corpus: dict[str, Case]) -> None:
+    assert [case.id for case in cloudpickle.loads(cloudpickle.dumps(list(corpus.values())))] == list(corpus)
 
 
 def test_every_case_names_its_operators(corpus: dict[str, Case]) -> None:
