@@ -22,7 +22,7 @@ from etsuite.workers.pool import Pool, Settings
 if TYPE_CHECKING:
     from etsuite.pipeline.trial import Trial
 
-_PROBES = ("linear", "conv", "add", "mul", "relu", "batch_norm")
+_PROBES = ("linear", "conv", "depthwise_conv", "add", "mul", "relu", "batch_norm")
 _CHECKS = ("requirements", "delegates", "quantizes", "runs", "repeats", "catches corruption")
 Outcome = tuple[str, str]  # "ok", "failed" or "skipped", and the detail
 

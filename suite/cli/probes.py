@@ -31,6 +31,7 @@ def _batch_norm() -> nn.Module:
 _PROBES: dict[str, tuple[Callable[[], nn.Module], list[tuple[int, ...]]]] = {
     "linear": (partial(nn.Linear, 64, 16), [(4, 64)]),
     "conv": (partial(nn.Conv2d, 4, 6, 3), [_IMAGE]),
+    "depthwise_conv": (partial(nn.Conv2d, 4, 4, 3, groups=4), [_IMAGE]),
     "add": (partial(_Binary, torch.add), [(6, 8), (6, 8)]),
     "mul": (partial(_Binary, torch.mul), [(6, 8), (6, 8)]),
     "relu": (nn.ReLU, [(6, 8)]),

@@ -49,12 +49,11 @@ def _run_stages(job: Job, trial: Trial, announce: Callable[[Result], None]) -> N
                 _AFTER[name](trial)
         finally:
             trial.result.stage_seconds[name] = round(time.perf_counter() - started, 4)
-        trial.compared |= name == "compare" and trial.outputs is not None
 
 
 def _conclusion(trial: Trial) -> tuple[Verdict, str]:
     if not trial.compared:
         if not hasattr(trial, "edge"):
             return "not_run", "the pipeline ends before the program is lowered"
-        return "lowered", "the pipeline does not run the program and compare its outputs"
+        return "lowered", "the program's outputs did not go before the oracle"
     return ("pass", "") if trial.backend_acted else ("fallback", "the backend took none of the graph")

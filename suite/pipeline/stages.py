@@ -229,3 +229,4 @@ def compare(trial: Trial) -> None:
         raise Stop(finding.verdict, finding.message)
     if ZERO_OUTPUT not in trial.case.tags and oracle.zeros_would_pass():
         raise Stop("invalid", "an all-zero output would pass, so the case proves nothing: give it livelier inputs")
+    trial.compared = True

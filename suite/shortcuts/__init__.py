@@ -37,13 +37,15 @@ KNOWN: Mapping[str, tuple[str, ...]] = {
     "empty_rng_state": ("cff61e9d4d59",),
     "quantizer_patterns": ("d08e9a5c7ab0",),
     "qat_patterns": ("38cf0a38a17b",),
+    "histogram_search": ("957008bc9273",),
 }
 
 
 def shortcuts(quantized: bool) -> list[Shortcut]:
-    from . import codegen, composites, patterns, tracing
+    from . import codegen, composites, observers, patterns, tracing
 
-    return [*composites.SHORTCUTS, *codegen.SHORTCUTS, *tracing.SHORTCUTS, *(patterns.SHORTCUTS if quantized else ())]
+    quantizing = [*patterns.SHORTCUTS, *observers.SHORTCUTS] if quantized else []
+    return [*composites.SHORTCUTS, *codegen.SHORTCUTS, *tracing.SHORTCUTS, *quantizing]
 
 
 def install(quantized: bool, known: Mapping[str, tuple[str, ...]] = KNOWN) -> list[str]:

@@ -14,7 +14,6 @@ from multiprocessing import Pipe, reduction
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import cloudpickle
 import psutil
 
 from etsuite.flow.definition import TestFlow
@@ -22,6 +21,7 @@ from etsuite.pipeline.job import Job
 from etsuite.pipeline.root_cause import logged_cause, root_cause
 from etsuite.reports.record import FAILING, Result, Verdict
 from etsuite.workers.log import tail
+from etsuite.workers.sending import dumps
 
 _POLL = 0.05
 _START_LIMIT = 600.0
@@ -88,7 +88,7 @@ class Supervisor:
         os.close(lifeline)
         self._ready = False
         quantized = any(flow.quantize for flow in self._flows)
-        self._control.send((sys.path, self._stock, quantized, cloudpickle.dumps(self._preload)))
+        self._control.send((sys.path, self._stock, quantized, dumps(self._preload)))
 
     def _await_zygote(self) -> None:
         if self._ready and self._zygote.poll() is not None:
@@ -148,7 +148,7 @@ class Supervisor:
         result.stage = "build"
         try:
             try:
-                payload = cloudpickle.dumps(job)
+                payload = dumps(job)
             except Exception as error:
                 raise _Ended("invalid", f"the case cannot be sent to a worker: {root_cause(error)}") from error
             process, connection = self._get_worker()
