@@ -36,7 +36,7 @@ def coreml_flow(name: str, *, target: str, **options: Any) -> TestFlow:
 
 
 FLOWS = [
-    coreml_flow("coreml", target="iOS15", description="float16, for iOS 15"),
+    coreml_flow("coreml", target="iOS15", description="float16, for iOS 15; only lowered except on macOS"),
     coreml_flow(
         "coreml_static_int8",
         target="iOS17",

@@ -55,7 +55,7 @@ def vulkan_flow(name: str, **options: Any) -> TestFlow:
 
 
 FLOWS = [
-    vulkan_flow("vulkan", description="float"),
+    vulkan_flow("vulkan", description="float; only lowered unless the runtime has Vulkan"),
     vulkan_flow(
         "vulkan_static_int8_per_channel",
         quantizer=_int8_quantizer,

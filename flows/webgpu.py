@@ -21,6 +21,6 @@ FLOWS = [
         runner=GpuRuntime(webgpu=True),
         preload=warm_up,
         expectations=shipped_expectations("webgpu"),
-        description="float",
+        description="float; only lowered unless the runtime has WebGPU",
     )
 ]

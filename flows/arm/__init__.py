@@ -49,7 +49,8 @@ def arm_flow(
     )
 
 
-def _ethos_flow(name: str, target: str, board: corstone.Board) -> TestFlow:
+def ethos_u_flow(name: str, target: str, board: corstone.Board) -> TestFlow:
+    """It runs on `board` if the environment configures that simulator."""
     requires = [_TOSA_TOOLS, _VELA]
     description = f"compiled by Vela for {target}; its TOSA graph runs on the reference model"
     options: dict[str, Any] = {"requires": requires, "description": description}
@@ -80,8 +81,8 @@ def _vgf_flow(name: str, profile: str) -> TestFlow:
 FLOWS = [
     arm_flow("arm_tosa_fp", partial(specs.tosa, "TOSA-1.0+FP"), quantize=False, description="TOSA FP reference model"),
     arm_flow("arm_tosa_int", partial(specs.tosa, "TOSA-1.0+INT"), description="TOSA INT reference model"),
-    _ethos_flow("arm_ethos_u55", "ethos-u55-128", corstone.CORSTONE_300),
-    _ethos_flow("arm_ethos_u85", "ethos-u85-128", corstone.CORSTONE_320),
+    ethos_u_flow("arm_ethos_u55", "ethos-u55-128", corstone.CORSTONE_300),
+    ethos_u_flow("arm_ethos_u85", "ethos-u85-128", corstone.CORSTONE_320),
     _vgf_flow("arm_vgf_fp", "FP"),
     _vgf_flow("arm_vgf_int", "INT"),
 ]
