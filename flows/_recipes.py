@@ -57,7 +57,8 @@ def run_delegate(delegate, *inputs):
     # The reference model takes and returns tensors as they lie in memory.
     tensors = [tensor.permute(tensor.dim_order()).contiguous() for tensor in map(torch.as_tensor, inputs)]
     arrays = [(tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy() for tensor in tensors]
-    arrays, status = tosa_reference_model.run({graph}, arrays, initialize_variable_tensor_from_numpy=True)
+    graph = {graph}
+    arrays, status = tosa_reference_model.run(graph, arrays, initialize_variable_tensor_from_numpy=True)
     if status != tosa_reference_model.GraphStatus.TOSA_VALID:
         raise RuntimeError(f"the TOSA reference model rejects the graph: {{status.name}}")
     outputs = []

@@ -22,6 +22,7 @@ _WHOLE_FLOW_OPERATORS = 20  # with this many operators wrong, and most cases, th
 _SIGNATURE_LENGTH = 100  # further on, messages tend to quote the graph
 
 _FOLDERS = re.compile(r"(?<![\w:/])(?:/[\w.+-]+)+/")
+_RUNTIME_STATUS = re.compile(r":? \((?:[^()]|\(\))*0x[0-9a-f]+\)$")  # follows a logged cause, and adds nothing to it
 _PARTICULARS = [
     (re.compile(pattern), placeholder)
     for pattern, placeholder in [
@@ -31,6 +32,7 @@ _PARTICULARS = [
         (r"\b(?:aten|torch|executorch|prims?|tosa|dim_order_ops|quantized_decomposed)(?:::|[._])[\w.:]*\w", "_"),
         (r"\b(?:b?float|u?int|fp|bf|complex)\d+(?:_t)?\b|\b(?:Half|BFloat16|Float|Double|Long|Int|Short)\b", "_"),
         (r"\b(?:Char|Byte|[Bb]ool)\b", "_"),
+        (r"(?<=for )[A-Z][A-Z0-9_]+\b", "_"),  # operators, as compilers spell them
         (r"%[\w.]+|\b[a-z]\w*_\d+\b|\b[su]\d+\b", "_"),  # graph nodes and symbols
         (r"(?<![A-Za-z])[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?|-?\b(?:inf|nan)\b", "_"),
         (r"[\[(][_,\s]*[\])]|_(?:\s*[,x]\s*_)+", "_"),  # shapes of any rank
@@ -88,7 +90,8 @@ class Cause:
         elif kind == "flow":
             text, detail = "most of what the flow runs", [some(self.operators)]
         else:
-            text, detail = clip(first_line(self.example.message), 200) or "no message", [some(self.operators), axes]
+            message = _RUNTIME_STATUS.sub("", first_line(self.example.message))
+            text, detail = clip(message, 200) or "no message", [some(self.operators), axes]
         details = "; ".join(filter(None, detail))
         return first_line(f"{text} ({details})" if details else text)
 
@@ -112,6 +115,7 @@ class Cause:
 def group_causes(failures: Iterable[Result], among: Sequence[Result]) -> list[Cause]:
     """The causes of `failures`, largest first. `among` is their whole run: what passed shows what is not to blame."""
     on_portable = {r.case: r for r in among if r.flow == _PORTABLE_FLOW and r.verdict in FAILING}
+    quantized = {r.flow for r in among if r.quantized_ops is not None}
     judged = defaultdict(list)
     for result in among:
         if result.verdict in _JUDGED:
@@ -120,7 +124,7 @@ def group_causes(failures: Iterable[Result], among: Sequence[Result]) -> list[Ca
     groups: dict[tuple[str, str, str, Trait], list[Result]] = defaultdict(list)
     wrong = defaultdict(list)
     for result in failures:
-        fault = whose_fault(result, on_portable.get(result.case))
+        fault = whose_fault(result, on_portable.get(result.case), result.flow in quantized)
         if result.verdict in WRONG_NUMBERS:
             wrong[result.flow, result.verdict, result.stage, fault].append(result)
         else:
@@ -136,14 +140,15 @@ def group_causes(failures: Iterable[Result], among: Sequence[Result]) -> list[Ca
     return sorted(causes, key=lambda c: (-len(c.results), c.verdict, c.stage, c.fault, c.trait))
 
 
-def whose_fault(result: Result, on_portable: Result | None = None) -> str:
+def whose_fault(result: Result, on_portable: Result | None = None, quantized: bool = False) -> str:
     """`on_portable` is the same case's failure with no backend at all, if the run has one."""
     if result.suite_fault:
         return "etsuite"
     if result.verdict == "not_run":
         return ""
     if result.stage == "export":
-        return "export"
+        # The float model has exported already, for the reference.
+        return "quantizer" if quantized else "export"
     if result.verdict == "invalid" or result.stage in ("build", "reference"):
         return "case"
     if result.verdict == "quant_loss" or result.stage == "quantize":

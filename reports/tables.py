@@ -20,6 +20,7 @@ TITLES = {
 _FULL_ROWS = 40  # a table up to this long is printed whole
 _WORST_ROWS = 10
 _CAUSES = 20
+_REDUCE_HINT = "For a short script of a built-in case: etsuite reduce CASE --flow NAME"
 _TERMINAL_ACCURACY = ["case", "flow", "verdict", "evidence", "max error", "mean error", "SNR dB", "cosine", "of bound"]
 _OUTCOMES = ["pass", "pass (emulator)", "pass (reference)", "fallback", "lowered", "unsupported", "fail", "not_run"]
 
@@ -189,7 +190,7 @@ def terminal_summary(run: Run, width: int, verbose: bool = False) -> str:
     few, many = (None, None) if verbose else (_WORST_ROWS, _CAUSES)
     parts = []
     if new:
-        parts.append("\n".join([f"New failures: {tally(new)}", *cause_lines(new, width, many)]))
+        parts.append("\n".join([f"New failures: {tally(new)}", *cause_lines(new, width, many), _REDUCE_HINT]))
     if known:
         parts.append("\n".join([f"Known failures: {tally(known)}", *cause_lines(known, width, few, brief=True)]))
     parts += [f"{title}\n{table.terminal(width, many)}" for title, table in changes(run).items()]

@@ -38,12 +38,22 @@ jobs:
           - xnnpack_dynamic_int8_per_channel
           - xnnpack_static_int8_per_channel
           - xnnpack_static_int8_per_tensor
+          - xnnpack_static_int8_quantized_io
+          - xnnpack_dynamic_int8_int4_weights
           - arm_tosa_fp
           - arm_tosa_int
           - arm_ethos_u55
           - arm_ethos_u85
           - arm_vgf_fp
           - arm_vgf_int
+          - cortex_m
+          - openvino
+          - openvino_int8
+          - decompose_batch_norm
+          # These only lower on Linux. webgpu makes vulkan's programs, and coreml_static_int8 is too slow to quantize.
+          - vulkan
+          - vulkan_static_int8_per_channel
+          - coreml
         shard: [1/3, 2/3, 3/3]
     steps:
       - uses: actions/checkout@v4

@@ -21,7 +21,10 @@ _FORMATS = ("contiguous", "channels_last")
 def findings(reduction: Reduction, script: Script, verification: Verification) -> list[str]:
     """Sentences, not yet escaped."""
     left, culprit = reduction.sketch.operators, reduction.culprit
-    lines = [f"Reduced {reduction.case.id} from {count(reduction.operators_before, 'operator')} to {len(left)}."]
+    before = count(reduction.operators_before, "operator")
+    lines = [f"Reduced {reduction.case.id} from {before} to {len(left)}."]
+    if len(left) == reduction.operators_before:
+        lines = [f"{reduction.case.id} has {before}."]
     if culprit:
         where = f" ({', '.join(filter(None, [f'node {culprit.name}', culprit.origin]))})"
         others = some(step.target for step in left if step is not culprit)
@@ -46,7 +49,7 @@ def render_report(reduction: Reduction, path: Path, script: Script, verification
     facts = {
         "Failure": f"{verdict_at(result.verdict, result.stage)}: {first_line(result.message)}",
         "Worst element": result.worst,
-        "Likely at fault": whose_fault(result),
+        "Likely at fault": whose_fault(result, quantized=reduction.flow.quantize),
         "Delegated": ", ".join(result.delegated_ops),
         "Left to the CPU": ", ".join(result.cpu_ops),
         "Numbers from": "" if result.evidence == "none" else result.evidence,

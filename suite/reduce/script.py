@@ -13,7 +13,7 @@ from etsuite.flow.definition import TestFlow
 from etsuite.reduce import render
 from etsuite.reduce.sketch import Sketch
 from etsuite.reduce.source import statements
-from etsuite.reduce.stages import flow_source, quantized_io
+from etsuite.reduce.stages import flow_source, quantized_io, runs_the_pte
 from etsuite.reduce.tensors import noise
 from etsuite.reports.record import STAGES, Result
 from etsuite.reports.text import printable
@@ -92,7 +92,8 @@ class ScriptWriter:
             lines += ["to_integers, to_floats = strip_conversions(program)"] * stripped
             lines.append("edge = lower(program)")
         if self._reaches("serialize"):
-            lines.append("pte = serialize(edge)" if flow.serialize or not self.result.delegates else "pte = None")
+            wanted = self._last == "serialize" or runs_the_pte(flow, self.result)
+            lines.append("pte = serialize(edge)" if wanted else "pte = None")
         if self._reaches("run"):
             inputs = "map(to_integers, samples())" if stripped else "samples()"
             lines.append(f"actual = run(edge, pte, {inputs})")

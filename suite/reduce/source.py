@@ -10,7 +10,7 @@ import sysconfig
 from functools import partial
 from pathlib import Path, PurePath
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 _INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
 _Definition = ast.FunctionDef | ast.ClassDef | ast.Lambda
@@ -68,7 +68,7 @@ class Source:
             return str(value)
         if kind in ("OpOverload", "OpOverloadPacket"):
             return f"torch.ops.{value}"
-        if isinstance(value, ModuleType) or _is_code(value):
+        if _is_module(value) or _is_code(value):
             return self._name(value)
         raise NoSource(f"it holds a {kind} that is already built")
 
@@ -87,7 +87,7 @@ class Source:
             name += "_"
         self._taken.add(name)
         self._named[id(value)] = value, name
-        if isinstance(value, ModuleType):
+        if _is_module(value):
             if _is_own_module(value):
                 raise NoSource(f"it passes the module {value.__name__} around")
             self.blocks.append(f"import {value.__name__}" + f" as {name}" * (name != value.__name__))
@@ -166,7 +166,7 @@ class _Linker(ast.NodeTransformer):
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         if isinstance(node.value, ast.Name) and node.value.id not in self._bound:
             module = self._scope.get(node.value.id)
-            if isinstance(module, ModuleType) and _is_own_module(module):
+            if _is_module(module) and _is_own_module(module):
                 return ast.Name(self._source._name(getattr(module, node.attr), node.attr, vars(module)))
         return self.generic_visit(node)
 
@@ -189,6 +189,11 @@ def _imported(node: ast.stmt) -> dict[str, Any]:
     if not isinstance(node, ast.ImportFrom) or (node.module or "").partition(".")[0] != "etsuite":
         return {}
     return {alias.asname or alias.name: pkgutil.resolve_name(f"{node.module}.{alias.name}") for alias in node.names}
+
+
+def _is_module(value: Any) -> TypeGuard[ModuleType]:
+    """Operator namespaces are modules by type, and cannot be imported."""
+    return isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value
 
 
 def _is_code(value: Any) -> bool:

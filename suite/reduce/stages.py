@@ -8,7 +8,8 @@ source that defines some of these functions:
     make_partitioner()   make_quantizer()   make_passes()   make_compile_config()
 
 The rest are filled in, and `torch` is imported. `lower = USUAL` says that the flow's own stage makes the same program
-as the usual one. What the recipe imports from etsuite is copied into the script.
+as the usual one. A `run` that does not use `pte` gets None for it. What the recipe imports from etsuite is
+copied into the script.
 """
 
 import ast
@@ -98,6 +99,19 @@ def quantized_io(result: Result) -> tuple[list[int], list[int]]:
     return inputs, outputs
 
 
+def runs_the_pte(flow: TestFlow, result: Result) -> bool:
+    """Serializing rewrites the edge program, so it is left out for a `run` that reads only that."""
+    if not flow.recipe or _on_plain_runtime(flow, result):
+        return flow.serialize or not result.delegates
+    own = [text for node, text in statements(flow.recipe(flow)) if "run" in _defined(node)]
+    return flow.serialize and (not own or "pte" in _words(own[-1]))
+
+
+def _on_plain_runtime(flow: TestFlow, result: Result) -> bool:
+    """With nothing delegated, the pipeline uses the real runtime whatever the flow's runner is."""
+    return flow.partitioner is not None and not result.delegates
+
+
 def flow_source(flow: TestFlow, result: Result, state: Sequence[str], rest: str) -> tuple[list[str], list[str]]:
     """What the `rest` of a script calls, and sentences on where that departs from the flow."""
     factories: dict[str, Any] = {f"make_{name}": getattr(flow, name) for name in _FACTORIES}
@@ -110,8 +124,7 @@ def flow_source(flow: TestFlow, result: Result, state: Sequence[str], rest: str)
     parts = [(names, text) for names, text in parts if not text.endswith("= USUAL")]
 
     own = [f"{name} stage" for name in flow.stages if name not in covered and f"= {name}(" in rest]
-    # With nothing delegated, the pipeline uses the real runtime whatever the flow's runner is.
-    if flow.partitioner and not result.delegates:
+    if _on_plain_runtime(flow, result):
         parts = [(names, text) for names, text in parts if "run" not in names]
     elif "= run(" in rest and "run" not in covered and type(flow.runner).run is not HostRuntime.run:
         own.append("runner")

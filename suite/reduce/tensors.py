@@ -32,7 +32,8 @@ def smaller_shapes(sketch: Sketch) -> Iterator[tuple[object, Sketch]]:
                 continue
             targets = sorted(t for t in {_SMALLEST, 4, size // 2} if _SMALLEST <= t < size)
             for target, from_end in [*((target, False) for target in targets), (targets[-1], True)]:
-                if (candidate := _narrowed(sketch, group, size, target, from_end)).is_valid():
+                candidate = _narrowed(sketch, group, size, target, from_end)
+                if candidate.is_valid() or (candidate := _reindexed(candidate, size, target)).is_valid():
                     settled.append(group)
                     yield (frozenset(group), size, target, from_end), candidate
 
@@ -72,6 +73,17 @@ def _narrowed(sketch: Sketch, group: set[Axis], size: int, target: int, from_end
 
     steps = tuple(_resized(step, size, target) for step in sketch.steps) if _ARGUMENTS in group else sketch.steps
     return replace(sketch.map_tensors(narrow), steps=steps)
+
+
+def _reindexed(sketch: Sketch, size: int, target: int) -> Sketch:
+    """With whatever may be an index into the old size brought inside the new one."""
+
+    def wrap(_: str, tensor: torch.Tensor) -> torch.Tensor:
+        is_index = tensor.dtype in (torch.int32, torch.int64) and bool((tensor.abs() <= size).all())
+        return tensor.fmod(target) if is_index else tensor
+
+    has_integers = any(not tensor.is_floating_point() for tensor in sketch.tensors.values())
+    return sketch.map_tensors(wrap) if has_integers else sketch
 
 
 def _resized(step: Step, size: int, target: int) -> Step:

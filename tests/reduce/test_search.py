@@ -92,6 +92,12 @@ def test_a_size_given_as_an_argument_shrinks_with_its_tensor(sketch_of):
     assert small.steps[0].args[1] == [1, 2]
 
 
+def test_indices_follow_a_table_that_shrinks(sketch_of):
+    sketch = sketch_of(lambda m, x: m.table(x), torch.tensor([999, 500]), table=nn.Embedding(1000, 2))
+    small = reduced(sketch, has("embedding"))
+    assert (small.tensors["table_weight"].shape, small.tensors["x"].tolist()) == ((2, 2), [1, 0])
+
+
 def test_the_values_that_show_the_fault_are_kept(sketch_of):
     sketch = sketch_of(lambda m, x: x.abs(), torch.tensor([1.0] * 15 + [-1.234]))
     small = reduced(sketch, lambda s: bool((s.tensors["x"] < 0).any()))

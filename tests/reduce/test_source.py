@@ -91,3 +91,11 @@ def test_a_recipe_stands_in_for_a_stage_and_gives_only_what_is_reached(user):
     text, gaps = source_for(partitioner=user.second, stages={"lower": print}, recipe=lambda flow: recipe)
     exec(text, names := {})
     assert (names["lower"](None), "run" in names, gaps) == (2, False, [])
+
+
+def test_every_built_in_flow_can_be_written_out_whole(registry):
+    rest = "module = quantize(module)\nedge = lower(program)\npte = serialize(edge)\nactual = run(edge)"
+    result = Result(case="case", flow="any", verdict="mismatch", delegates=1)
+    for flow in registry.flows.values():
+        blocks, gaps = flow_source(flow, result, [], rest if flow.quantize else rest.partition("\n")[2])
+        assert (gaps, "etsuite" in "".join(blocks)) == ([], False), flow.name

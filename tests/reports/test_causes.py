@@ -117,3 +117,14 @@ def test_a_leftover_operator_that_is_wrong_on_portable_too_is_not_the_backends_f
         ]
     )
     assert (cause.fault, cause.flows) == ("portable kernel", ["npu", "portable"])
+
+
+def test_a_graph_that_no_longer_exports_once_quantized_is_the_quantizers_fault(result):
+    run = [result("elu[a]", "error", stage="export"), result("add[a]", quantized_ops=1)]
+    assert [cause.fault for cause in group_causes(run[:1], run)] == ["quantizer"]
+
+
+def test_one_complaint_about_several_operators_is_one_cause_without_the_status_code(result):
+    text = "op.cpp: no int32 for {} (method->execute() failed with error 0x12)"
+    run = [result(op, "error", message=text.format(op.upper())) for op in ("exp", "tanh")]
+    assert [cause.title for cause in group_causes(run, run)] == ["op.cpp: no int32 for EXP (exp, tanh)"]
