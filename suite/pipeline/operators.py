@@ -55,7 +55,11 @@ class _CoreRecorder(TorchDispatchMode):
         self.seen: set[str] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if decompose := _core_decompositions().get(func):
+        # A decomposition may itself call a composite, such as `to`, which is no core operator either.
+        composite = (
+            func.decompose if isinstance(func, torch._ops.OpOverload) and torch.Tag.core not in func.tags else None
+        )
+        if decompose := _core_decompositions().get(func, composite):
             with self:
                 if (result := decompose(*args, **(kwargs or {}))) is not NotImplemented:
                     return result
