@@ -129,7 +129,9 @@ def new_and_known(run: Run) -> tuple[list[Cause], list[Cause]]:
 def alarms(run: Run) -> list[str]:
     """What a reader must not miss, even where nothing failed."""
     flows = {r.flow for r in run.results if r.verdict != "not_run"}
-    idle = flows - {r.flow for r in run.results if r.delegates} - set(run.info.non_delegating)
+    # A backend that rewrites operators has no delegate, and passes only where it rewrote one.
+    acted = {r.flow for r in run.results if r.delegates or r.credited or r.verdict == "pass"}
+    idle = flows - acted - set(run.info.non_delegating)
     lines = [f"{flow} DELEGATED NOTHING in this run: no result here tests its backend" for flow in sorted(idle)]
     if not run.info.complete:
         unreached = sum(result.verdict == "not_run" for result in run.results)

@@ -31,6 +31,8 @@ def judge_float(
     actual: torch.Tensor, native: torch.Tensor, exact: torch.Tensor, slope: torch.Tensor | None, dtype: torch.dtype
 ) -> Finding:
     """`native` is eager's answer, `exact` the float64 one, and `dtype` the precision of the computation."""
+    # Where neither reference is finite they may still differ: gelu(inf) is NaN in float32 and inf in float64.
+    native = torch.where(~native.isfinite() & exact.isinf() & (actual == exact), actual, native)
     if (specials := special_values(actual, native)).verdict != "pass":
         return specials
     info, limit = torch.finfo(dtype), limit_for(dtype)

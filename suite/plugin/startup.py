@@ -59,7 +59,7 @@ def start(config: pytest.Config) -> None:
     else:
         recorder = Recorder(config, flows, registry.broken)
         register(recorder, "etsuite-recorder")
-        if config.pluginmanager.has_plugin("dsession"):
+        if _hands_out_cases(config):
             return
         shared, send, tick = recorder.shared, recorder.receive, lambda: None  # type: ignore[assignment]
 
@@ -67,6 +67,12 @@ def start(config: pytest.Config) -> None:
     register(executor, "etsuite-executor")
     register(Collector(config, flows, executor, shared, send), "etsuite-collector")
     register(Fixture(flows, executor), "etsuite-fixture")
+
+
+def _hands_out_cases(config: pytest.Config) -> bool:
+    """True for xdist's controller. Its plugin may not be registered yet, so this reads the options as xdist does."""
+    distributed = config.getoption("dist", "no") != "no" and config.getoption("tx", None)
+    return bool(distributed) and not config.option.collectonly
 
 
 def _export_data_folders(config: pytest.Config) -> None:

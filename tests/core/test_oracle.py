@@ -54,6 +54,15 @@ def test_a_fill_value_does_not_widen_the_bound_of_the_rest(oracle, share):
     assert verdict(judge, torch.zeros(20, 20).masked_fill(mask, -1e9)) == "mismatch"
 
 
+def test_either_reference_is_right_only_where_neither_is_finite():
+    def judged(actual, native, exact):
+        actual, native, exact = (torch.tensor([value, 1.0]) for value in (actual, native, exact))
+        return judge_float(actual, native, exact.double(), None, torch.float32).verdict
+
+    assert judged(math.inf, math.nan, math.inf) == judged(math.nan, math.nan, math.inf) == "pass"
+    assert judged(-math.inf, math.nan, math.inf) == judged(2.0, math.nan, 2.0) == "mismatch"
+
+
 def test_infinities_do_not_widen_the_bound_and_match_by_sign(oracle):
     x = torch.tensor([0.0, 1.0, 2.0, 3.0])
     judge = oracle(lambda m, x: x.log(), x)

@@ -126,7 +126,7 @@ def test_a_baseline_foresees_failures_and_notices_a_lost_delegation(shared_folde
     args = ["--et-baseline=known.toml", "--et-report-dir=idle", "--et-no-rerun", "-p", "no:cacheprovider"]
     done = shared_folder.run("pytest", "--flow", "idle", "-k", "sine or two_calls or linear", *args)
     assert done.returncode == 1 and "1 failed" in done.stdout and "1 xfailed" in done.stdout, done.stdout
-    assert "lost delegation" in done.stdout and "delegated nothing" in done.stdout
+    assert "lost delegation" in done.stdout and "DELEGATED NOTHING" in done.stdout
     assert "pass" not in {result["verdict"] for result in shared_folder.results("idle").values()}
 
 

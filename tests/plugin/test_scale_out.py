@@ -16,6 +16,14 @@ CASES = """
 
     widths = Cases(lambda: map(linear, range(1, 7)))
 """
+SERVER = """
+import socket, sys
+from execnet.gateway_base import get_execmodel
+from execnet.script import socketserver
+
+socketserver.execmodel = get_execmodel("main_thread_only")
+socketserver.startserver(socket.socket(fileno=int(sys.argv[1])))
+"""
 ARGS = ["--flow", "portable", "--et-no-rerun"]
 
 
@@ -54,11 +62,7 @@ def test_shards_are_balanced_by_known_durations(shared_folder, whole):
 def test_a_remote_worker_needs_no_shared_folder(shared_folder, whole, folder):
     folder.write("test_cases.py", CASES)
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        serve = "import socket, sys; from execnet.script import socketserver as s; from execnet import get_execmodel\n"
-        serve += (
-            "s.execmodel = get_execmodel('main_thread_only'); s.startserver(socket.socket(fileno=int(sys.argv[1])))"
-        )
-        command = [sys.executable, "-c", serve, str(listener.fileno())]
+        command = [sys.executable, "-c", SERVER, str(listener.fileno())]
         server = subprocess.Popen(command, cwd=folder.path, pass_fds=[listener.fileno()])
         try:
             remote = ["-d", "--tx", f"socket=127.0.0.1:{listener.getsockname()[1]}"]

@@ -100,6 +100,10 @@ def test_a_flow_that_delegated_nothing_is_called_out_unless_by_design(result, st
     assert [line.split()[:3] for line in tables.alarms(run)] == [["npu", "DELEGATED", "NOTHING"]]
 
 
+def test_a_flow_that_rewrites_operators_is_not_called_idle(result, store):
+    assert tables.alarms(store([result("a", delegates=0), result("b", "fallback")])) == []
+
+
 def test_a_crash_is_described_with_the_last_of_its_log(result):
     log = "".join(f"line {number}\n" for number in range(99))
     lines = describe(result("a", "crash", stage="run", message="SIGSEGV", log=log, command="pytest x")).splitlines()
