@@ -14,7 +14,8 @@ def quantize_linears(module: fx.GraphModule, group_size: int) -> fx.GraphModule:
     torchao acts on `nn.Linear` modules. Giving each such node a layer of its own reaches `F.linear` too, and leaves a
     weight that is tied to an embedding in float there.
     """
-    config = Int8DynamicActivationIntxWeightConfig(weight_dtype=torch.int4, weight_granularity=PerGroup(group_size))
+    int4 = torch.int4  # type: ignore[attr-defined]
+    config = Int8DynamicActivationIntxWeightConfig(weight_dtype=int4, weight_granularity=PerGroup(group_size))
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default):
         if layer := _as_layer(module, node, group_size):
             quantize_(layer, config)

@@ -51,6 +51,8 @@ _REPLACE_DELEGATES = """\
             graph_module.recompile()
 """
 _REFERENCE_MODEL = """
+import os
+from unittest import mock
 import tosa_reference_model
 
 def run_delegate(delegate, *inputs):
@@ -58,7 +60,8 @@ def run_delegate(delegate, *inputs):
     tensors = [tensor.permute(tensor.dim_order()).contiguous() for tensor in map(torch.as_tensor, inputs)]
     arrays = [(tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy() for tensor in tensors]
     graph = {graph}
-    arrays, status = tosa_reference_model.run(graph, arrays, initialize_variable_tensor_from_numpy=True)
+    with mock.patch.dict(os.environ, PATH=os.devnull):  # or it starts gdb for each complaint
+        arrays, status = tosa_reference_model.run(graph, arrays, initialize_variable_tensor_from_numpy=True)
     if status != tosa_reference_model.GraphStatus.TOSA_VALID:
         raise RuntimeError(f"the TOSA reference model rejects the graph: {{status.name}}")
     outputs = []

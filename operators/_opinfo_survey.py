@@ -5,6 +5,7 @@ import pkgutil
 import textwrap
 from collections.abc import Iterable
 from pathlib import Path
+from typing import cast
 
 import torch
 from executorch.runtime import Runtime
@@ -50,7 +51,7 @@ def main() -> None:
         picked = list(itertools.takewhile(_lowers, itertools.islice(subjects(name), 2)))
         names += [name] * bool(picked)
         if len(picked) == 2:
-            arguments[name] = picked[1].module.arguments
+            arguments[name] = cast(int, picked[1].module.arguments)
     # A second sample tells most where there are many arguments to vary.
     twice = sorted(arguments, key=lambda name: (-arguments[name], name))[: max(0, _BUDGET - len(names))]
     version = torch.__version__.partition("+")[0]

@@ -8,6 +8,7 @@ import torch
 from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.case import Cases
+from etsuite.cases.declare import Vary
 from etsuite.cases.operands import constant, scalar_input, tensor
 from etsuite.cases.values import between, large_int, nonzero, positive, signed
 from etsuite.operators._aten import aten
@@ -138,7 +139,13 @@ def div_scalar_mode(mode: str | None) -> Call:
     return call(lambda x, m: aten("div.Scalar_mode")(x, -2, rounding_mode=m), tensor(4, 5, values=_dividend), mode)
 
 
-_extremes = [ax.int32, ax.large_int & ax.int64, ax.large_int & ax.int32, ax.mixed(i32, f32), (ax.boolean, ax.uint8)]
+_extremes: Vary = [
+    ax.int32,
+    ax.large_int & ax.int64,
+    ax.large_int & ax.int32,
+    ax.mixed(i32, f32),
+    (ax.boolean, ax.uint8),
+]
 _unlike = tensor(4, 5, values=between(-20, 30)), tensor(5, values=between(0.5, 1))
 maximum = binary(torch.maximum, scalar=None, also=_extremes, unlike_ranges=call(torch.maximum, *_unlike))
 minimum = binary(torch.minimum, scalar=None, also=_extremes, unlike_ranges=call(torch.minimum, *_unlike))

@@ -6,6 +6,7 @@ from torch import nn
 
 from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
+from etsuite.cases.declare import Vary
 from etsuite.cases.operands import constant, dynamic, index, layer, mask, tensor, weight
 from etsuite.cases.values import between, exactly, ties
 from etsuite.operators._aten import aten
@@ -13,7 +14,7 @@ from etsuite.operators._declare import SHAPE, cases, forms, single
 
 X = tensor(*SHAPE)
 N = dynamic("n", 1, 6)
-_dtypes = [ax.any_float, ax.large_int & ax.int32, (ax.int8, ax.int64, ax.boolean)]
+_dtypes: Vary = [ax.any_float, ax.large_int & ax.int32, (ax.int8, ax.int64, ax.boolean)]
 
 index_ = forms(
     "index",

@@ -4,6 +4,7 @@ import torch
 
 from etsuite.cases import axes as ax
 from etsuite.cases.calls import call
+from etsuite.cases.declare import Vary
 from etsuite.cases.operands import tensor
 from etsuite.cases.values import between, nonzero, positive, unit, wide
 from etsuite.operators._declare import SHAPE, single, unary
@@ -50,7 +51,7 @@ round_ = unary(torch.round, values=off_integers, also=[halves, huge, ax.large_in
 frac = single("frac", call(torch.frac, tensor(*SHAPE, values=off_integers)), [ax.channels_last])
 
 _special = between(-2, 3, planted=(float("nan"), float("inf"), -float("inf")), tags=("nonfinite",))
-_tested = [ax.channels_last, ax.float16, ax.other_float, ax.long]
+_tested: Vary = [ax.channels_last, ax.float16, ax.other_float, ax.long]
 isnan = single("isnan", call(torch.isnan, tensor(*SHAPE, values=_special)), _tested)
 isinf = single("isinf", call(torch.isinf, tensor(*SHAPE, values=_special)), _tested)
 isfinite = single("isfinite", call(torch.isfinite, tensor(*SHAPE, values=_special)), [])

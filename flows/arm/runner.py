@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 from etsuite.flows.arm.lowering import ETHOS_U, tosa_graph
 from etsuite.reports.record import Evidence
@@ -32,9 +34,13 @@ class ArmRunner:
 def _run_delegate(trial: Trial, delegate: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
     import tosa_reference_model as model
 
-    arrays, status = model.run(
-        tosa_graph(trial, delegate), [_to_array(value) for value in inputs], initialize_variable_tensor_from_numpy=True
-    )
+    graph, given = tosa_graph(trial, delegate), [_to_array(value) for value in inputs]
+    try:
+        # For each complaint the model starts gdb on this process, if it finds one. That takes half a minute.
+        with mock.patch.dict(os.environ, PATH=os.devnull):
+            arrays, status = model.run(graph, given, initialize_variable_tensor_from_numpy=True)
+    except ValueError as error:
+        raise RuntimeError(f"the TOSA reference model rejects the graph: {error}") from None
     if status != model.GraphStatus.TOSA_VALID:
         raise RuntimeError(f"the TOSA reference model rejects the graph: {status.name}")
     nodes = delegate.original_module.graph.output_node().args[0]

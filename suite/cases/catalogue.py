@@ -10,7 +10,7 @@ from etsuite.cases.case import Case, Cases
 
 def built_in_modules() -> dict[Path, str]:
     """The file and import name of each family. A file whose name starts with an underscore is a helper."""
-    found = {}
+    found: dict[Path, str] = {}
     for entry in importlib.metadata.entry_points(group="etsuite.cases"):
         spec = importlib.util.find_spec(entry.value)
         for folder in (spec and spec.submodule_search_locations) or ():

@@ -88,7 +88,7 @@ class LayerSpec:
                 if domain := _live_values(name.rpartition(".")[2], value):
                     value.copy_(domain.draw(tuple(value.shape), value.dtype))
         if self.channels_last:
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            module.to(memory_format=torch.channels_last)
         return module.to(self.dtype).eval()
 
 

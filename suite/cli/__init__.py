@@ -42,5 +42,5 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
     except typer.TyperException as error:
-        error.show()
+        error.show()  # type: ignore[attr-defined]  # typer keeps the class that declares it private
         sys.exit(_USAGE)

@@ -36,9 +36,8 @@ def count(nodes: Iterable[fx.Node]) -> dict[str, int]:
 
 
 def delegates_of(module: fx.GraphModule) -> list[Any]:
-    held = [
-        getattr(n.graph.owning_module, n.target, None) for n in nodes_of(module.graph, module) if n.op == "get_attr"
-    ]  # type: ignore[arg-type]
+    attributes = [node for node in nodes_of(module.graph, module) if node.op == "get_attr"]
+    held = [getattr(node.graph.owning_module, str(node.target), None) for node in attributes]
     return [value for value in held if hasattr(value, "backend_id")]
 
 

@@ -49,7 +49,7 @@ def other_sizes(program: ExportedProgram, sample: Inputs) -> list[Inputs]:
         for node, keep in zip(program.graph.find_nodes(op="placeholder"), user, strict=True)
         if keep
     ]
-    shapes = [value.shape if isinstance(value, torch.Tensor) else () for value in values]
+    shapes: list[Any] = [value.shape if isinstance(value, torch.Tensor) else () for value in values]
     sizes = [size.node for shape in shapes for size in shape if isinstance(size, torch.SymInt)]
     ranges = {}
     for size in sizes:
@@ -59,7 +59,7 @@ def other_sizes(program: ExportedProgram, sample: Inputs) -> list[Inputs]:
             # Memory is planned for the example where there is no upper bound.
             upper = int(bounds.upper) if bounds.upper <= _MAX_GROWTH * example else example
             ranges[symbol] = (max(int(bounds.lower), 1), upper)
-    resized = []
+    resized: list[Any] = []
     for share in (0.0, 1.0, 0.5) if ranges else ():
         chosen = {symbol: round(low + share * (high - low)) for symbol, (low, high) in ranges.items()}
         tensors = [_resize(leaf, shape, chosen) for leaf, shape in zip(leaves, shapes, strict=True)]
@@ -90,7 +90,8 @@ def _resize(tensor: Any, shape: Sequence[Any], chosen: dict[Any, int]) -> Any:
 def restoring_buffers(module: torch.nn.Module, only: Sequence[str] | None = None) -> Iterator[list[str]]:
     """Put the module's buffers back afterwards, and list those that had changed."""
     buffers = {name: buffer for name, buffer in module.named_buffers() if only is None or name in only}
-    saved, changed = fresh(buffers), []
+    saved = fresh(buffers)
+    changed: list[str] = []
     versions = {name: buffer._version for name, buffer in buffers.items()}
     try:
         yield changed

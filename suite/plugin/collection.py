@@ -117,7 +117,7 @@ class Collector:
             return
         self._selection = planning.digest(kept, self._shared.shard_durations)
         if shard := self._config.option.et_shard:
-            kept = planning.shard(kept, *shard, self._shared.shard_durations)
+            kept = planning.shard(kept, shard[0], shard[1], self._shared.shard_durations)
         if dropped := set(items).difference(kept):
             self._config.hook.pytest_deselected(items=list(dropped))
         parallel = hasattr(self._config, "workerinput")

@@ -61,7 +61,7 @@ def start(config: pytest.Config) -> None:
         register(recorder, "etsuite-recorder")
         if _hands_out_cases(config):
             return
-        shared, send, tick = recorder.shared, recorder.receive, lambda: None  # type: ignore[assignment]
+        shared, send, tick = recorder.shared, recorder.receive, lambda: None
 
     executor = Executor(config, flows, registry, shared, send, tick)
     register(executor, "etsuite-executor")

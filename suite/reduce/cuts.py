@@ -90,7 +90,8 @@ def _outputs(sketch: Sketch, kept: Sequence[Step]) -> tuple[Ref, ...]:
         for name in step.reads:
             readers[name].add(step.name)
     names, returned = {step.name for step in kept}, set(names_in(sketch.outputs))
-    outputs, live = [], set()
+    outputs = []
+    live: set[str] = set()
     for step in reversed(kept):
         cut_off = readers[step.name] - names and not readers[step.name] & live
         if step.name in returned or (cut_off and isinstance(sketch.trace.samples[0][step.name], torch.Tensor)):

@@ -117,7 +117,9 @@ class ScriptWriter:
 
 def _assembled(blocks: list[str]) -> str:
     """Imports first, each once and otherwise in their order."""
-    standard, other, rest = [], [], []
+    standard: list[str] = []
+    other: list[str] = []
+    rest = []
     for node, text in (statement for block in blocks for statement in statements(block)):
         if not isinstance(node, ast.Import | ast.ImportFrom):
             rest.append(text)

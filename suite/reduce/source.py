@@ -29,6 +29,8 @@ class Source:
         self._named: dict[int, tuple[Any, str]] = {}
 
     def add_factory(self, name: str, factory: Any) -> None:
+        if factory is None:
+            raise NoSource("a stage of its own stands in for it")
         if isinstance(factory, FunctionType) and _is_own(factory) and id(factory) not in self._named:
             self._named[id(factory)] = factory, name
             self._copy(factory, name)
@@ -98,8 +100,8 @@ class Source:
         elif _is_own(value):
             self._copy(value, name)
         elif getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value:
-            alias = f" as {name}" * (name != value.__name__)
-            self.blocks.append(f"from {value.__module__} import {value.__name__}{alias}")
+            alias = f" as {name}" * (name != value.__qualname__)
+            self.blocks.append(f"from {value.__module__} import {value.__qualname__}{alias}")
         else:
             raise NoSource(f"{value.__qualname__} cannot be imported")
         return name
@@ -126,8 +128,8 @@ class Source:
         tree, stripper = _definition(value), _Stripper()
         stripper.visit(tree)
         if isinstance(tree, ast.Lambda):
-            tree = ast.FunctionDef(name, tree.args, [ast.Return(tree.body)], [], lineno=0)  # type: ignore[call-overload]
-        tree.name = name  # type: ignore[union-attr]
+            tree = ast.FunctionDef(name, tree.args, [ast.Return(tree.body)], [], lineno=0)
+        tree.name = name
         _Linker(self, _scope(value) | stripper.imported, _bound_in(tree)).visit(tree)
         self.blocks.append(ast.unparse(tree))
 
@@ -228,10 +230,10 @@ def _definition(value: Any) -> _Definition:
         # One line may hold several. The code's own positions lie inside the body of the right one.
         spots = [(line, start) for line, _, start, end in value.__code__.co_positions() if end]
         around = [n for n in nodes if isinstance(n, ast.Lambda) and all(_holds(n.body, spot) for spot in spots)]
-        found: list[_Definition] = [node for node in around if node.lineno == value.__code__.co_firstlineno][::-1]
+        found: list[_Definition] = [node for node in around[::-1] if node.lineno == value.__code__.co_firstlineno]
     else:
         named = [n for n in nodes if isinstance(n, ast.FunctionDef | ast.ClassDef) and n.name == value.__name__]
-        found = sorted((node for node in named if node.lineno > start), key=lambda node: node.lineno)  # type: ignore[arg-type]
+        found = sorted((node for node in named if node.lineno > start), key=lambda node: node.lineno)
     if not found:
         raise NoSource(f"the source of {value.__qualname__} was not found")
     return found[0]

@@ -43,7 +43,7 @@ def _remember_listing() -> None:
                 utils._materialize_cpp_cia_ops = materialize
         return listing.copy()
 
-    torch._ops.OperatorBase.py_impl = counting_py_impl  # type: ignore[method-assign]
+    torch._ops.OperatorBase.py_impl = counting_py_impl  # type: ignore[method-assign, assignment]
     replace_everywhere(stock, collect)
 
 

@@ -21,7 +21,7 @@ class _Unknown(Exception):
 def _identity(value: Any, example: bool = False) -> Hashable:
     """Everything that the exported pattern can depend on. Only an example input's values do not matter."""
     if value is None or isinstance(value, bool | int | float | str | torch.dtype | types.BuiltinFunctionType):
-        return type(value), value
+        return type(value).__name__, value
     if isinstance(value, types.MethodDescriptorType | torch._ops.OpOverloadPacket | torch._ops.OpOverload):
         return value
     if isinstance(value, torch.Tensor) and example:

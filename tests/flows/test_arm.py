@@ -3,6 +3,7 @@ import time
 from functools import partial
 
 import pytest
+import torch
 
 from etsuite.flows.arm import arm_flow, corstone, ethos_u_flow, specs
 from etsuite.oracle.replay import op_name
@@ -53,6 +54,16 @@ def test_portable_fallback_decides_what_a_leftover_operator_means(run):
     assert (allowed.verdict, allowed.credited, allowed.eager_ops) == ("pass", ["add"], ["aten.topk.default"])
     assert refused.verdict == "unsupported"
     assert "aten.topk.default" in refused.message
+
+
+def test_a_rejected_graph_is_told_by_its_cause_and_starts_no_debugger(run, function):
+    result = run(
+        arm_flow("mine", partial(specs.tosa, "TOSA-1.0+FP"), quantize=False),
+        lambda: (function(torch.relu), (torch.ones(0, 3),)),
+    )
+    assert (result.verdict, result.stage) == ("error", "run")
+    assert "allocateTensor" in result.message
+    assert "failed to invoke gdb" in result.log
 
 
 # Stands in for the simulator, which no registry has. It can only add.

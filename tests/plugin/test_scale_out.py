@@ -65,7 +65,7 @@ def test_a_remote_worker_needs_no_shared_folder(shared_folder, whole, folder):
         command = [sys.executable, "-c", SERVER, str(listener.fileno())]
         server = subprocess.Popen(command, cwd=folder.path, pass_fds=[listener.fileno()])
         try:
-            remote = ["-d", "--tx", f"socket=127.0.0.1:{listener.getsockname()[1]}"]
+            remote = ["-d", "--tx", f"socket=127.0.0.1:{listener.getsockname()[1]}//chdir={folder.path}"]
             done = shared_folder.run("pytest", *ARGS, *remote, "--et-report-dir=remote", "--et-baseline=whole")
         finally:
             server.kill()

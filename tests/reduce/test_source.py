@@ -3,7 +3,7 @@
 import pytest
 
 from etsuite.flow.definition import TestFlow
-from etsuite.flow.registry import import_file
+from etsuite.flow.registry import Registry, import_file
 from etsuite.reduce.source import NoSource, Source
 from etsuite.reduce.stages import flow_source
 from etsuite.reports.record import Result
@@ -86,6 +86,12 @@ def test_what_the_script_lacks_is_said(user):
     ]
 
 
+def test_a_flow_that_quantizes_without_a_quantizer_leaves_one_to_fill_in():
+    text, gaps = source_for("module = quantize(module)", stages={"quantize": print})
+    assert "def make_quantizer():\n    raise NotImplementedError" in text
+    assert gaps[-1].endswith("Fill in make_quantizer.")
+
+
 def test_a_recipe_stands_in_for_a_stage_and_gives_only_what_is_reached(user):
     recipe = "import simulator\ndef lower(program):\n    return make_partitioner()\ndef run(*args):\n    simulator.go()"
     text, gaps = source_for(partitioner=user.second, stages={"lower": print}, recipe=lambda flow: recipe)
@@ -93,9 +99,9 @@ def test_a_recipe_stands_in_for_a_stage_and_gives_only_what_is_reached(user):
     assert (names["lower"](None), "run" in names, gaps) == (2, False, [])
 
 
-def test_every_built_in_flow_can_be_written_out_whole(registry):
+def test_every_built_in_flow_can_be_written_out_whole():
     rest = "module = quantize(module)\nedge = lower(program)\npte = serialize(edge)\nactual = run(edge)"
     result = Result(case="case", flow="any", verdict="mismatch", delegates=1)
-    for flow in registry.flows.values():
+    for flow in Registry().flows.values():
         blocks, gaps = flow_source(flow, result, [], rest if flow.quantize else rest.partition("\n")[2])
         assert (gaps, "etsuite" in "".join(blocks)) == ([], False), flow.name
