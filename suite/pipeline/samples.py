@@ -50,7 +50,7 @@ def other_sizes(program: ExportedProgram, sample: Inputs) -> list[Inputs]:
         if keep
     ]
     shapes: list[Any] = [value.shape if isinstance(value, torch.Tensor) else () for value in values]
-    sizes = [size.node for shape in shapes for size in shape if isinstance(size, torch.SymInt)]
+    sizes: list[Any] = [size.node for shape in shapes for size in shape if isinstance(size, torch.SymInt)]
     ranges = {}
     for size in sizes:
         for symbol in size.expr.free_symbols:

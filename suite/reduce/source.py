@@ -99,9 +99,8 @@ class Source:
             self.blocks.append(self._variable(value, name, scope or {}))
         elif _is_own(value):
             self._copy(value, name)
-        elif getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value:
-            alias = f" as {name}" * (name != value.__qualname__)
-            self.blocks.append(f"from {value.__module__} import {value.__qualname__}{alias}")
+        elif value is getattr(sys.modules.get(module := value.__module__), known := value.__qualname__, None):
+            self.blocks.append(f"from {module} import {known}" + f" as {name}" * (name != known))
         else:
             raise NoSource(f"{value.__qualname__} cannot be imported")
         return name

@@ -27,6 +27,9 @@ _POLL = 0.05
 _START_LIMIT = 600.0
 _CASES_PER_WORKER = 250  # torch's caches only grow, and a new fork costs less than one case
 _GROWTH_PER_WORKER = 600 * 2**20
+# Run by its path. `-m` would put frames without a file on every stack, and for each of those `inspect.stack`, which
+# partitioners call, searches all loaded modules.
+_ZYGOTE = Path(__file__).with_name("zygote.py")
 # One thread: sums then come out the same under any -n, and the zygote is safe to fork.
 _ENV = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
 _ENV |= {"PYTHONHASHSEED": "0"}  # passes iterate over sets, so a program's bytes would differ from run to run
@@ -71,8 +74,7 @@ class Supervisor:
                 [
                     sys.executable,
                     "-P",
-                    "-m",
-                    "etsuite.workers.zygote",
+                    _ZYGOTE,
                     str(theirs.fileno()),
                     str(lifeline),
                     self._scratch,

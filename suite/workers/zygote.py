@@ -1,4 +1,4 @@
-"""The process that imports a backend once and forks workers from that state. Run as `python -m`.
+"""The process that imports a backend once and forks workers from that state.
 
 It has two links to the supervisor. Requests come over the control socket. The lifeline is a pipe that is never
 written: its end tells that the supervisor is gone, even if it was killed.
