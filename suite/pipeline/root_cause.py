@@ -5,7 +5,11 @@ import re
 _MAX_LENGTH = 600
 # "[op_add.cpp:41] Check failed ...", with or without a "E 00:00:01.234 executorch:" prefix
 _RUNTIME_LINE = re.compile(r"(?:\[|executorch:)([\w.]+\.(?:cpp|h|cc|mm)):\d+\] *(.+)")
-_RUNTIME_NOISE = re.compile(r"cpuinfo|threadpool|InternalConsistency|Verification|Creating|Resetting", re.IGNORECASE)
+_RUNTIME_NOISE = re.compile(
+    r"cpuinfo|threadpool|InternalConsistency|Verification|Creating|Resetting|Preparing"
+    r"|shaders are unavailable|host memory import|Extensions loaded",
+    re.IGNORECASE,
+)
 _OTHER_LINE = re.compile(r"ERROR_IF|REQUIRE\(|[Ee]rror:|Assertion|what\(\)|free\(\)|malloc\(\)|corrupt")
 
 
@@ -26,6 +30,8 @@ def root_cause(error: BaseException, log: str = "") -> str:
         seen.add(id(error := inner))
     # FX appends the node and its stack to whatever passes through an interpreter.
     text = re.split(r"\n+While executing |\n+Original traceback|\n+Exception raised from", str(error))[0]
+    # Of a compiler that failed, keep what it complained of: its command line names only temporary files.
+    text = re.sub(r"(?s)Repro command:.*?Stderr:(.*?)Stdout:.*", r"\1", text)
     message = _one_line(f"{type(error).__name__}: {text}" if text else type(error).__name__)
     bare = re.search(r"0x[0-9a-f]{1,2}\b|error: ?\d+|TOSA reference model|Vela", text)
     cause = logged_cause(log) if bare else ""
