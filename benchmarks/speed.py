@@ -1,6 +1,6 @@
 """Times etsuite against ExecuTorch's own suite. docs/speed.md gives the method and the figures.
 
-python benchmarks/speed.py [peer [FLOW...] | workers | drift | restart]
+python benchmarks/speed.py [peer [FLOW...] | first | workers | drift | restart]
 """
 
 import contextlib
@@ -73,6 +73,16 @@ def peer(*flows: str) -> None:
         print(f"| `{flow}` | {' | '.join(cells)} | {theirs.peak_gb:.2f} / {ours.peak_gb:.2f} |", flush=True)
 
 
+def first(flow: str = "xnnpack") -> None:
+    """One start says little on a shared machine, so this takes the median of three, in turns."""
+    one_case = [str(HERE / "small_cases.py"), "-k", "add_broadcast"]
+    for cores in (1, 2):
+        suites = [*PEER, "-m", f"flow_{flow}"], ["--flow", flow, *OURS]
+        laps = [[measure([*one_case, *suite], cores).first for suite in suites] for _ in range(3)]
+        theirs, ours = map(statistics.median, zip(*laps, strict=True))
+        print(f"{flow}, first verdict on {cores} cores: {theirs:.1f} / {ours:.1f} s = {theirs / ours:.1f}x", flush=True)
+
+
 def workers(flow: str = "arm_ethos_u55") -> None:
     one, two = (measure(["--et-builtin", "--flow", flow, *OURS, *extra], cores=2) for extra in ([], ["-n", "2"]))
     print(f"{flow} smoke tier: {one.total:.1f} s alone, {two.total:.1f} s with -n 2: {one.total / two.total:.2f}x")
@@ -111,7 +121,7 @@ def restart(flow: str = "xnnpack") -> None:
 
 
 if __name__ == "__main__":
-    parts = {function.__name__: function for function in (peer, restart, workers, drift)}
+    parts = {function.__name__: function for function in (peer, first, restart, workers, drift)}
     if sys.argv[1:] and sys.argv[1] not in parts:
         sys.exit(__doc__)
     for name in sys.argv[1:2] or parts:

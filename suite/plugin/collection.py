@@ -1,6 +1,7 @@
 """Crosses cases with the chosen flows, and settles which of them run, and in what order."""
 
 import contextlib
+import gc
 import sys
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
@@ -46,6 +47,16 @@ class Collector:
         self._marks: set[str] = set()
         self._selection = ""
         self._refused = False
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        """Test files import torch, whose objects live for good. Looking for garbage among them takes a second."""
+        with contextlib.ExitStack() as afterwards:
+            if gc.isenabled():
+                gc.disable()
+                afterwards.callback(gc.enable)
+                afterwards.callback(gc.freeze)
+            return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
