@@ -15,6 +15,7 @@ Evidence = Literal["runtime", "emulator", "reference", "device", "none"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 FAILING = frozenset(VERDICTS) - {"pass", "fallback", "lowered", "unsupported"}
 STAGES = ("build", "reference", "quantize", "export", "lower", "serialize", "run", "compare")
+AFTER_QUANTIZING = "already after quantizing,"  # starts the message of a wrong dtype or shape that no backend caused
 
 
 class QuantParams(msgspec.Struct, frozen=True):

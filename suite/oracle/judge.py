@@ -14,6 +14,7 @@ from etsuite.oracle.quantized import judge_agreement, judge_loss
 from etsuite.oracle.reference import Reference
 from etsuite.oracle.replay import Outputs, Replay
 from etsuite.oracle.ties import Selection
+from etsuite.reports.record import AFTER_QUANTIZING
 
 
 class QuantizedReference:
@@ -77,9 +78,10 @@ class Oracle:
         native = self._reference.native
         if len(actual) != len(native):
             return Judgement(Finding("mismatch", f"got outputs for {len(actual)} of {len(native)} samples"), {})
-        for got, wanted in zip(actual, native, strict=True):
+        for n, (got, wanted) in enumerate(zip(actual, native, strict=True)):
             if problem := _structure(got, wanted):
-                return Judgement(Finding("mismatch", problem), {})
+                inherited = self._quantized and _structure(self._quantized.runs[n].values, wanted) == problem
+                return Judgement(Finding("mismatch", f"{AFTER_QUANTIZING} {problem}" if inherited else problem), {})
         findings, measured = [Finding()], []
         for at in range(len(native[0])):
             if samples := self._samples_with_values(at):

@@ -7,7 +7,7 @@ _MAX_LENGTH = 600
 _RUNTIME_LINE = re.compile(r"(?:\[|executorch:)([\w.]+\.(?:cpp|h|cc|mm)):\d+\] *(.+)")
 _RUNTIME_NOISE = re.compile(
     r"cpuinfo|threadpool|InternalConsistency|Verification|Creating|Resetting|Preparing"
-    r"|shaders are unavailable|host memory import|Extensions loaded",
+    r"|shaders are unavailable|host memory import|Extensions loaded|loaded successfully",
     re.IGNORECASE,
 )
 _OTHER_LINE = re.compile(r"ERROR_IF|REQUIRE\(|[Ee]rror:|Assertion|what\(\)|free\(\)|malloc\(\)|corrupt")

@@ -8,6 +8,7 @@ import torch
 from etsuite.flows.arm import arm_flow, corstone, ethos_u_flow, specs
 from etsuite.oracle.replay import op_name
 from etsuite.pipeline.job import DEFAULT_STAGES
+from etsuite.reports.causes import whose_fault
 
 pytest.importorskip("tosa_reference_model")
 pytest.importorskip("ethosu")
@@ -64,6 +65,12 @@ def test_a_rejected_graph_is_told_by_its_cause_and_starts_no_debugger(run, funct
     assert (result.verdict, result.stage) == ("error", "run")
     assert "allocateTensor" in result.message
     assert "failed to invoke gdb" in result.log
+
+
+def test_a_dtype_that_the_quantizer_changed_is_not_blamed_on_the_backend(run, function):
+    result = run(tosa_int(), lambda: (function(torch.clone), (torch.arange(6),)))
+    assert (result.verdict, whose_fault(result)) == ("mismatch", "quantizer")
+    assert result.message.endswith("output 0 has dtype torch.int32, expected torch.int64")
 
 
 # Stands in for the simulator, which no registry has. It can only add.
