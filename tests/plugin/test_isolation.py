@@ -1,6 +1,7 @@
 import os
 import signal
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -66,7 +67,10 @@ def test_twenty_crashes_and_a_deadlock_cost_one_case_each(folder, parallel):
 def test_an_ended_run_keeps_its_results_and_leaves_no_process(folder, ending, parallel):
     from etsuite.reports.store import load_run
 
-    process = folder.start("pytest", *ARGS, *parallel, "--et-timeout=600", "-k", "before or wait or after")
+    # A shell starts its background jobs with SIGINT ignored, and their children inherit that.
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    args = [*ARGS, *parallel, "--et-timeout=600", "-k", "before or wait or after"]
+    process = folder.start("pytest", *args, preexec_fn=as_in_a_terminal)
     until(lambda: (folder.path / "waiting").exists() and folder.results())
     finished, family = set(folder.results()), psutil.Process(process.pid).children(recursive=True)
     os.kill(process.pid, getattr(signal, ending))
