@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from .record import AFTER_QUANTIZING, FAILING, Result
+from .record import FAILING, Result
 from .text import clip, first_line, some, verdict_at
 
 WRONG_NUMBERS = frozenset({"imprecise", "mismatch", "quant_loss"})
@@ -151,7 +151,7 @@ def whose_fault(result: Result, on_portable: Result | None = None, quantized: bo
         return "quantizer" if quantized else "export"
     if result.verdict == "invalid" or result.stage in ("build", "reference"):
         return "case"
-    if result.verdict == "quant_loss" or result.stage == "quantize" or result.message.startswith(AFTER_QUANTIZING):
+    if result.wrong_before_lowering or result.stage == "quantize":
         return "quantizer"
 
     without_backend = result.flow == _PORTABLE_FLOW or (

@@ -15,7 +15,7 @@ Evidence = Literal["runtime", "emulator", "reference", "device", "none"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 FAILING = frozenset(VERDICTS) - {"pass", "fallback", "lowered", "unsupported"}
 STAGES = ("build", "reference", "quantize", "export", "lower", "serialize", "run", "compare")
-AFTER_QUANTIZING = "already after quantizing,"  # starts the message of a wrong dtype or shape that no backend caused
+AFTER_QUANTIZING = "already after quantizing,"  # starts the message of a fault that the quantized graph has too
 
 
 class QuantParams(msgspec.Struct, frozen=True):
@@ -79,6 +79,11 @@ class Result(msgspec.Struct, kw_only=True):
     @property
     def fails_run(self) -> bool:
         return self.suite_fault or self.lost_delegation or (self.verdict in FAILING and not self.expected)
+
+    @property
+    def wrong_before_lowering(self) -> bool:
+        """The quantized graph itself is wrong, whatever a backend makes of it."""
+        return self.verdict == "quant_loss" or self.message.startswith(AFTER_QUANTIZING)
 
     @property
     def fixed(self) -> bool:

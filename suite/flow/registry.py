@@ -27,6 +27,10 @@ def import_file(path: Path) -> ModuleType:
     name = f"_etsuite_file_{path.stem}_{abs(hash(path))}"
     if name in sys.modules:
         return sys.modules[name]
+    # A conftest or an entry point may have imported it. A second copy would define each of its flows again.
+    if (known := sys.modules.get(path.stem)) and Path(getattr(known, "__file__", None) or "").resolve() == path:
+        cloudpickle.register_pickle_by_value(known)
+        return known
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise UsageError(f"{path}: not a Python file")

@@ -126,7 +126,7 @@ class Oracle:
 
     def _judge_output(self, got: list[torch.Tensor], samples: list[int], at: int) -> list[Finding]:
         if not self._quantized or not (bits := self._quantized.lineage[at].bits):
-            return [self._judge_unquantized(value, n, at) for value, n in zip(got, samples, strict=True)]
+            return [self._judge_left_in_float(value, n, at) for value, n in zip(got, samples, strict=True)]
         graph = [_real(self._quantized.runs[n].values[at], self._selection(n, at)) for n in samples]
         model = [self._model(n, at) for n in samples]
         if shapes := [(g.shape, m.shape) for g, m in zip(graph, model, strict=True) if g.shape != m.shape]:
@@ -145,6 +145,16 @@ class Oracle:
             spread = float(selection.source.abs().max()) if selection and lineage.roundings > 1 else 0.0
             findings.append(_judge_exactly(value, expected, selection, 4 * spread / 2**bits))
         return findings if self._selection(samples[0], at) else [*findings, judge_loss(graph, model, bits)]
+
+    def _judge_left_in_float(self, actual: torch.Tensor, n: int, at: int) -> Finding:
+        """A quantizer also rewrites what it does not quantize, and may have made the fault before any backend."""
+        finding = self._judge_unquantized(actual, n, at)
+        if finding.verdict == "pass" or not self._quantized:
+            return finding
+        graph = _real(self._quantized.runs[n].values[at], self._selection(n, at))
+        if graph.shape == actual.shape and self._judge_unquantized(graph, n, at).verdict == finding.verdict:
+            return dataclasses.replace(finding, message=f"{AFTER_QUANTIZING} {finding.message}")
+        return finding
 
     def _judge_unquantized(self, actual: torch.Tensor, n: int, at: int, thorough: bool = True) -> Finding:
         selection, native = self._selection(n, at), self._model(n, at)

@@ -44,6 +44,7 @@ def save_outputs(path: Path, trial: Trial) -> None:
     precision = max(trial.reference.dtype, getattr(torch, trial.flow.precision), key=lambda t: torch.finfo(t).eps)
     saved = {
         "actual": trial.outputs,
+        "model": expected,
         "expected": [run.values for run in quantized.runs] if quantized else expected,
         "bits": [lineage.bits for lineage in quantized.lineage] if quantized else [None] * len(expected[0]),
         "steps": [params and params.scale for params in quantized.params] if quantized else [None] * len(expected[0]),
@@ -56,6 +57,8 @@ def check_source(path: Path, result: Result) -> str:
     saved = torch.load(path)
     if result.verdict == "quant_loss":
         return _LOSS.format(floor=DB_PER_BIT * min(filter(None, saved["bits"]), default=8))
+    if result.wrong_before_lowering:
+        saved |= {"actual": saved["expected"], "expected": saved["model"]}
     margin = math.sqrt(max(result.bound_ratio or 1.0, 1.0))
     tolerances, bias = [], ""
     for at, (bits, step) in enumerate(zip(saved["bits"], saved["steps"], strict=True)):

@@ -37,7 +37,7 @@ class ScriptWriter:
     timeout: float
 
     def __post_init__(self) -> None:
-        self._last = "export" if self.result.verdict == "quant_loss" else self.result.stage
+        self._last = "export" if self.result.wrong_before_lowering else self.result.stage
 
     def write(self, headline: str) -> Script:
         literals, sketch = render.Literals(), self.sketch
@@ -110,7 +110,7 @@ class ScriptWriter:
         head[-1] += "\n    return [[deepcopy(output) for output in module(*sample)] for sample in samples()]"
         head.append("from copy import deepcopy")
         graph = "in_eager(deepcopy(program).module())" if self.sketch.trace.state else "in_eager(program.module())"
-        if self.result.verdict == "quant_loss":
+        if self.result.wrong_before_lowering:
             return [f"actual, expected = {graph}, in_eager(Model())"]
         return [f"expected = {graph}  # the quantized graph" if self.flow.quantize else "expected = in_eager(Model())"]
 

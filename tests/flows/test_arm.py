@@ -73,6 +73,11 @@ def test_a_dtype_that_the_quantizer_changed_is_not_blamed_on_the_backend(run, fu
     assert result.message.endswith("output 0 has dtype torch.int32, expected torch.int64")
 
 
+def test_nor_is_a_scalar_that_the_quantizer_truncated(run, function):
+    result = run(tosa_int(), lambda: (function(lambda x: x >= 0.5), (torch.arange(-2, 3, dtype=torch.int32),)))
+    assert (result.verdict, whose_fault(result)) == ("mismatch", "quantizer")
+
+
 # Stands in for the simulator, which no registry has. It can only add.
 _SIMULATOR = """
 import sys, numpy
