@@ -4,7 +4,7 @@ import copy
 import functools
 import types
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -21,7 +21,7 @@ class _Unknown(Exception):
 def _identity(value: Any, example: bool = False) -> Hashable:
     """Everything that the exported pattern can depend on. Only an example input's values do not matter."""
     if value is None or isinstance(value, bool | int | float | str | torch.dtype | types.BuiltinFunctionType):
-        return type(value).__name__, value
+        return cast(Hashable, type(value)), value  # 1, 1.0 and True are equal, but export differently
     if isinstance(value, types.MethodDescriptorType | torch._ops.OpOverloadPacket | torch._ops.OpOverload):
         return value
     if isinstance(value, torch.Tensor) and example:
