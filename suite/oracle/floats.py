@@ -8,11 +8,13 @@ from etsuite.oracle.finding import Finding, element, rms, special_values
 
 LIMIT = 100.0  # units of error, in float32 and float64
 HALF_LIMIT = 4.0  # in float16 and bfloat16
+_LONG_SUM = 1024  # terms, beyond which the limit grows
 _RIGHT_FUNCTION = 0.01  # an error under this share of the value is `imprecise`, not `mismatch`
 
 
-def limit_for(dtype: torch.dtype) -> float:
-    return LIMIT if torch.finfo(dtype).bits >= 32 else HALF_LIMIT
+def limit_for(dtype: torch.dtype, terms: int = 0) -> float:
+    """A running sum rounds once for each of its `terms`. Not so in half precision, where sums belong in float32."""
+    return LIMIT * math.sqrt(max(1.0, terms / _LONG_SUM)) if torch.finfo(dtype).bits >= 32 else HALF_LIMIT
 
 
 def typical(values: torch.Tensor) -> float:
@@ -28,14 +30,19 @@ def typical(values: torch.Tensor) -> float:
 
 
 def judge_float(
-    actual: torch.Tensor, native: torch.Tensor, exact: torch.Tensor, slope: torch.Tensor | None, dtype: torch.dtype
+    actual: torch.Tensor,
+    native: torch.Tensor,
+    exact: torch.Tensor,
+    slope: torch.Tensor | None,
+    dtype: torch.dtype,
+    terms: int = 0,
 ) -> Finding:
     """`native` is eager's answer, `exact` the float64 one, and `dtype` the precision of the computation."""
     # Where neither reference is finite they may still differ: gelu(inf) is NaN in float32 and inf in float64.
     native = torch.where(~native.isfinite() & exact.isinf() & (actual == exact), actual, native)
     if (specials := special_values(actual, native)).verdict != "pass":
         return specials
-    info, limit = torch.finfo(dtype), limit_for(dtype)
+    info, limit = torch.finfo(dtype), limit_for(dtype, terms)
     finite = native.isfinite()
     actual, native = (torch.where(finite, t.double(), 0.0) for t in (actual, native))
     exact = torch.where(finite & exact.isfinite(), exact.double(), native)

@@ -166,11 +166,12 @@ class Oracle:
             return _judge_exactly(actual, native, selection, slack)
         exact = _real(self._reference.exact[n].values[at], selection)
         exact = exact if exact.shape == native.shape else native
-        finding = judge_float(actual, native, exact, None, self._dtype)
+        terms = self._reference.longest_sum
+        finding = judge_float(actual, native, exact, None, self._dtype, terms)
         # The slopes cost two float64 runs a draw and can only widen the bound, so a clear pass does without.
         clear = finding.verdict == "pass" and (finding.ratio or 0.0) < 0.25
         if clear or finding.ratio is None or (not thorough and self._reference.is_large):
             return finding
         slope = self._reference.slopes[n][at]
         usable = slope is not None and slope.shape == native.shape and not selection
-        return judge_float(actual, native, exact, slope, self._dtype) if usable else finding
+        return judge_float(actual, native, exact, slope, self._dtype, terms) if usable else finding

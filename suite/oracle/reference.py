@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,6 +57,11 @@ class Reference:
         return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
     @functools.cached_property
+    def longest_sum(self) -> int:
+        """The most terms that a matrix product or a convolution adds up for one element."""
+        return max((n for n in map(_terms, self.replay.graph.nodes) if isinstance(n, int)), default=0)
+
+    @functools.cached_property
     def exact(self) -> list[Outputs]:
         """The float64 run. Eager stands in where an operator has no float64 kernel, which only tightens the bound."""
         runs = self._in_float64(lambda value: _promote(fresh(value)))
@@ -98,6 +104,18 @@ class Reference:
             return []
         finally:
             torch.set_default_dtype(default)
+
+
+def _terms(node: fx.Node) -> Any:
+    operands: Any = node.args
+    match op_name(node).split(".")[1:2]:
+        case ["linear" | "matmul" | "mm" | "bmm"]:
+            return operands[0].meta["val"].shape[-1]
+        case ["addmm" | "baddbmm"]:
+            return operands[1].meta["val"].shape[-1]
+        case ["conv1d" | "conv2d" | "conv3d"]:
+            return math.prod(operands[1].meta["val"].shape[1:])
+    return 0
 
 
 def _jittered(draw: int, size: float) -> Callable[[Any], Any]:

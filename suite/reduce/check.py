@@ -48,6 +48,7 @@ def save_outputs(path: Path, trial: Trial) -> None:
         "expected": [run.values for run in quantized.runs] if quantized else expected,
         "bits": [lineage.bits for lineage in quantized.lineage] if quantized else [None] * len(expected[0]),
         "steps": [params and params.scale for params in quantized.params] if quantized else [None] * len(expected[0]),
+        "terms": trial.reference.longest_sum,
         "dtype": trial.reference.dtype if trial.flow.precision == "float32" else precision,
     }
     torch.save(saved, path)
@@ -73,7 +74,7 @@ def check_source(path: Path, result: Result) -> str:
             if 0 < peak <= atol:
                 bias += _BIAS.format(at=at, limit=abs(float(error.mean())) / margin)
         else:
-            bound = limit_for(saved["dtype"]) * torch.finfo(saved["dtype"]).eps
+            bound = limit_for(saved["dtype"], saved["terms"]) * torch.finfo(saved["dtype"]).eps
             seen = float((error.abs() / (wanted.abs() + (scale or 1.0))).max()) if peak else 0.0
             rtol = max(seen / margin, bound / 2) if margin > 1 else math.sqrt(bound)
             tolerances.append({"rtol": rtol, "atol": rtol * (scale or 1.0)})

@@ -46,6 +46,18 @@ def test_a_correct_long_sum_in_another_order_passes_and_a_small_gain_does_not(or
     assert verdict(judge, x @ w * 1.03) == "mismatch"
 
 
+def test_the_limit_grows_with_a_very_long_sum_but_not_in_half_precision(oracle):
+    x, w = torch.randn(1, 2**17), torch.randn(64, 2**17)
+    judge = oracle(lambda m, x, w: F.linear(x, w), x, w)
+    in_sequence = torch.from_numpy((x * w).numpy().cumsum(1)[None, :, -1])
+    exact = F.linear(x.double(), w.double())
+    assert judge_float(in_sequence, exact.float(), exact, None, torch.float32).verdict == "imprecise"
+    assert verdict(judge, in_sequence) == "pass"
+    assert verdict(judge, F.linear(x, w) * 1.001) == "imprecise"
+    half = oracle(lambda m, x, w: F.linear(x, w), x, w, precision="float16")
+    assert verdict(half, F.linear(x, w) * 1.02) != "pass"
+
+
 @pytest.mark.parametrize("share", [0.05, 0.5, 0.9])
 def test_a_fill_value_does_not_widen_the_bound_of_the_rest(oracle, share):
     x, mask = torch.randn(20, 20), torch.rand(20, 20) < share
