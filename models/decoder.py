@@ -67,7 +67,8 @@ class Decoder(nn.Module):
 
 def _build(lengths: Sequence[int]) -> Subject:
     """One call for each of `lengths`, which takes that many further tokens of one text."""
-    module = Decoder().eval()
+    # ExecuTorch 1.6.0 cannot serialize a write to a buffer that needs a gradient. `state[recurrent]` shows that.
+    module = Decoder().eval().requires_grad_(False)
     text, other = torch.randperm(_VOCABULARY)[: 2 * _CONTEXT].view(2, 1, _CONTEXT)
     positions = torch.arange(_CONTEXT)
     initialise(module, (other, positions))
