@@ -12,7 +12,7 @@ from etsuite.cases.case import Cases
 from etsuite.cases.declare import Vary
 from etsuite.cases.operands import constant, dynamic, tensor
 from etsuite.cases.values import Domain, exactly, signed
-from etsuite.operators._declare import SHAPE, Ops, cases
+from etsuite.operators._declare import ONE_CHANNEL, ONE_PIXEL, SHAPE, Ops, cases
 
 _SPECIAL = [math.nan, math.inf, -math.inf, 0.0, 1.5, -2.0]
 _N = dynamic("n", 1, 6)
@@ -59,8 +59,8 @@ def binary(
         "broadcast": pair((2, 1, 4, 5), (3, 1, 5)),
         "broadcast-channels_last": pair(SHAPE, (3, 1, 1), nhwc=True),
     }
-    small, large = (ax.rank0, *ax.any_empty), (ax.long, ax.rank7, ax.dynamic_batch, ax.dynamic_dim(1))
-    vary: list[Any] = [ax.channels_last, *also]
+    large = (ax.long, ax.rank7, ax.dynamic_batch, ax.dynamic_dim(1))
+    vary: list[Any] = [ax.channels_last, ONE_CHANNEL, ax.rank0, ax.any_empty, *also]
     if scalar is not None:
         calls["scalar"] = call(function, tensor(*SHAPE, dtype=dtype, values=values[0]), scalar).tagged("scalar")
     if dtype.is_floating_point:
@@ -73,7 +73,7 @@ def binary(
         calls["constant_rank0"] = pair(SHAPE, (), constant)
         calls["last_dim-channels_last"] = pair(SHAPE, (5,), nhwc=True)
         calls["per_sample-channels_last"] = pair(SHAPE, (2, 3, 1, 1), nhwc=True)
-        vary += [small, large, ax.first_channels_last, ax.second_channels_last, ax.first_constant, ax.other_float]
+        vary += [ONE_PIXEL, large, ax.first_channels_last, ax.second_channels_last, ax.first_constant, ax.other_float]
     else:
-        vary.append((*small, *large, ax.last_constant, ax.first_constant, ax.first_channels_last))
+        vary.append((*large, ax.last_constant, ax.first_constant, ax.first_channels_last))
     return cases(op=op, name=name or function.__name__, vary=vary, form=calls | extra)(lambda form: form)

@@ -14,6 +14,18 @@ SHAPE = shorthands.SHAPE
 Ops = str | Sequence[str]
 # What moves data without arithmetic can be wrong in layout, element size and sizes alone.
 MOVES: Vary = [(*ax.any_float, ax.dynamic_batch), (ax.int32, ax.int64, ax.int8, ax.boolean)]
+# With a dimension of size 1, strides no longer tell the two layouts apart.
+ONE_CHANNEL = ax.size1(1) & ax.channels_last
+ONE_PIXEL = Axis("one_pixel", (ax.size1(2) & ax.size1(3)).change) & ax.channels_last
+THIN = [ONE_CHANNEL, ONE_PIXEL]
+NHWC = [ax.channels_last, *THIN]
+# An elementwise kernel sees one flat run of elements, so where the 1 or the 0 stands makes no difference to it.
+ELEMENTWISE: Vary = [ax.channels_last, ONE_CHANNEL, ax.rank0, ax.any_empty[:2]]
+LARGE_INT32, LARGE_INT64 = ax.large_int & ax.int32, ax.large_int & ax.int64
+
+
+def empty(*dims: int) -> list[Axis]:
+    return [ax.empty(dim) for dim in dims]
 
 
 def cases(*, op: Ops = (), name: str | None = None, **options: Any) -> Callable[[Callable[..., Call | None]], Cases]:
@@ -41,7 +53,7 @@ def unary(
     function: Callable[..., Any], *, ints: bool = True, common: bool = False, also: Vary = (), **options: Any
 ) -> Cases:
     """A `common` operator has a kernel of its own in most backends, so it meets more of the dtypes and sizes."""
-    small, large = (ax.rank0, *ax.any_empty[:2]), (ax.rank7, ax.long, ax.dynamic_batch, ax.dynamic_dim(3, high=33))
-    rarer: Vary = [ax.float16, ax.other_float, small, large] if common else [ax.any_float + small + large]
-    vary: Vary = [ax.channels_last, ax.nonfinite, *rarer, *([(ax.int32, ax.int64, ax.int8)] if ints else []), *also]
+    large = (ax.rank7, ax.long, ax.dynamic_batch, ax.dynamic_dim(3, high=33))
+    rarer: Vary = [ax.float16, ax.other_float, large] if common else [ax.any_float + large]
+    vary: Vary = [*ELEMENTWISE, ax.nonfinite, *rarer, *([(ax.int32, ax.int64, ax.int8)] if ints else []), *also]
     return shorthands.unary(function, vary=vary, smoke=SMOKE, **options)

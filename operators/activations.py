@@ -10,16 +10,27 @@ from torch import nn
 from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.case import Cases
+from etsuite.cases.declare import Vary
 from etsuite.cases.operands import constant, layer, tensor, weight
 from etsuite.cases.values import between, exactly, large_int, wide
 from etsuite.operators._aten import aten
-from etsuite.operators._declare import SHAPE, cases, forms, single, unary
+from etsuite.operators._declare import (
+    ELEMENTWISE,
+    LARGE_INT32,
+    NHWC,
+    ONE_CHANNEL,
+    ONE_PIXEL,
+    SHAPE,
+    cases,
+    empty,
+    forms,
+    single,
+    unary,
+)
 
 saturated = ax.drawn("saturated", between(-120, 120, gap=10))  # exp overflows float32 from 89 on
 
-relu = unary(
-    torch.relu, common=True, also=[ax.size1(1) & ax.channels_last, ax.large_int & ax.int32, ax.shaped(2, 3, 2, 2, 3)]
-)
+relu = unary(torch.relu, common=True, also=[LARGE_INT32, ax.shaped(2, 3, 2, 2, 3)])
 relu6 = unary(F.relu6, op=("relu6", "hardtanh"), values=wide)
 sigmoid = unary(torch.sigmoid, common=True, also=[saturated, ax.boolean])
 tanh = unary(torch.tanh, common=True, also=[saturated])
@@ -32,7 +43,7 @@ hardsigmoid = unary(F.hardsigmoid, values=wide, ints=False)
 hardtanh = unary(F.hardtanh, min_val=[-1.0, 0.5, -math.inf], max_val=[1.0, 2.25])
 softplus = unary(F.softplus, values=wide, ints=False, also=[saturated], beta=[1.0, 2.0], threshold=[20.0, 1.0])
 
-_rare = [(ax.channels_last, ax.float16)]
+_rare: Vary = [*ELEMENTWISE, ax.float16, ax.nonfinite]
 _steps = between(-2.875, 2.875, step=0.25)  # clear of the thresholds below
 selu = single("selu", call(F.selu, tensor(*SHAPE)), _rare, ("selu", "elu"))
 celu = single("celu", call(F.celu, tensor(*SHAPE), 0.5), _rare)
@@ -41,15 +52,14 @@ softsign = single("softsign", call(F.softsign, tensor(*SHAPE)), _rare, ("softsig
 log_sigmoid = single("log_sigmoid", call(F.logsigmoid, tensor(*SHAPE)), [*_rare, saturated])
 hardshrink = single("hardshrink", call(F.hardshrink, tensor(*SHAPE, values=_steps), 0.75), _rare)
 softshrink = single("softshrink", call(F.softshrink, tensor(*SHAPE), 0.75), _rare)
-threshold = single("threshold", call(F.threshold, tensor(*SHAPE, values=_steps), 0.5, -1.0), _rare)
-elu_scaled = single("elu_scaled", call(aten("elu"), tensor(*SHAPE), 0.8, 1.5, 0.5), [], "elu")
-gelu_tanh = single(
-    "gelu_tanh", call(F.gelu, tensor(*SHAPE), approximate="tanh"), [ax.float16, ax.nonfinite, saturated], "gelu"
-)
+threshold = single("threshold", call(F.threshold, tensor(*SHAPE, values=_steps), 0.5, -1.0), [*_rare, LARGE_INT32])
+elu_scaled = single("elu_scaled", call(aten("elu"), tensor(*SHAPE), 0.8, 1.5, 0.5), ELEMENTWISE, "elu")
+gelu_tanh = single("gelu_tanh", call(F.gelu, tensor(*SHAPE), approximate="tanh"), [*_rare, saturated], "gelu")
 
 in_place = forms(
     "in_place",
     "add",
+    vary=ELEMENTWISE,
     relu=call(lambda x: (x + 0.5).relu_(), tensor(*SHAPE)).about("relu"),
     hardtanh=call(lambda x: F.hardtanh_(x + 0.5, -0.5, 2.0), tensor(*SHAPE)).about("hardtanh"),
     silu=call(lambda x: F.silu(x + 0.5, inplace=True), tensor(*SHAPE)).about("silu"),
@@ -62,7 +72,7 @@ in_place = forms(
 @cases(
     shape=[SHAPE, (4, 3), (2, 3, 5), (2, 3, 3), (2, 3, 3, 3), (2, 3, 2, 2, 3)],
     slopes=[3, 1],
-    vary=[ax.channels_last, ax.float16, ax.empty(0), ax.dynamic_batch, ax.nonfinite],
+    vary=[ax.channels_last, ONE_PIXEL, ax.float16, *empty(0, 2, 3), ax.dynamic_batch, ax.nonfinite],
 )
 def prelu(shape: tuple[int, ...], slopes: int) -> Call | None:
     return None if slopes == 1 and len(shape) > 2 and shape != SHAPE else call(layer(nn.PReLU, slopes), tensor(*shape))
@@ -76,7 +86,7 @@ prelu_operands = forms(
 )
 
 
-@cases(dim=[-1, 0, 1], cross=[ax.channels_last], vary=[ax.any_float, ax.empty(1), ax.dynamic_batch])
+@cases(dim=[-1, 0, 1], cross=[ax.channels_last], vary=[ONE_CHANNEL, ax.any_float, *ax.any_empty, ax.dynamic_batch])
 def glu(dim: int) -> Call:
     return call(F.glu, tensor(2, 4, 2, 6), dim) if dim != -1 else call(F.glu, tensor(2, 3, 4, 6))
 
@@ -86,7 +96,7 @@ def glu(dim: int) -> Call:
     min=[-0.5, None, 2.5],  # 2.5 is above the maximum, which then wins
     max=[1.5, None],
     cross=[ax.int32],
-    vary=[ax.channels_last, ax.any_float, ax.nonfinite, (ax.rank0, *ax.any_empty), ax.dynamic_batch],
+    vary=[*NHWC, ax.any_float, ax.nonfinite, ax.rank0, ax.any_empty, ax.dynamic_batch],
 )
 def clamp(min: float | None, max: float | None) -> Call | None:
     return None if min is None and max is None else call(torch.clamp, tensor(*SHAPE), min, max)
@@ -97,7 +107,15 @@ _int32: dict[str, Any] = {"dtype": torch.int32}
 clamp_forms = forms(
     "clamp_tensor",
     "clamp",
-    vary=[ax.channels_last, ax.first_channels_last, ax.float16, ax.int32, ax.nonfinite, ax.last_constant],
+    vary=[
+        *ELEMENTWISE,
+        ax.first_channels_last,
+        ax.float16,
+        ax.int32,
+        ax.nonfinite,
+        ax.first_constant,
+        ax.last_constant,
+    ],
     both=call(torch.clamp, tensor(*SHAPE), tensor(*SHAPE, values=_low), tensor(*SHAPE, values=_high)),
     broadcast=call(torch.clamp, tensor(3, 1, 5), tensor(4, 1, values=_low), tensor(2, 1, 1, 1, values=_high)),
     min_only=call(torch.clamp, tensor(*SHAPE), min=tensor(5, values=_low)),
@@ -120,7 +138,7 @@ clamp_ints = forms(
 
 def _softmax(function: Any) -> Cases:
     vary: list[Any] = [ax.float16, ax.other_float, ax.nonfinite, ax.minus_inf, ax.offset, ax.long, ax.rank7]
-    vary += [ax.shaped(7), ax.shaped(2, 1031), ax.dynamic_batch, ax.dynamic_dim(3), ax.size1(1) & ax.channels_last]
+    vary += [ax.shaped(7), ax.shaped(2, 1031), ax.dynamic_batch, ax.dynamic_dim(3), ONE_CHANNEL]
 
     @cases(name=function.__name__, dim=[-1, 0, 1, -2], vary=vary, cross=[ax.channels_last])
     def dims(dim: int) -> Call:

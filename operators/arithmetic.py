@@ -13,7 +13,7 @@ from etsuite.cases.operands import constant, scalar_input, tensor
 from etsuite.cases.values import between, large_int, nonzero, positive, signed
 from etsuite.operators._aten import aten
 from etsuite.operators._binary import BROADCASTS, binary
-from etsuite.operators._declare import SHAPE, cases, forms, single
+from etsuite.operators._declare import ELEMENTWISE, LARGE_INT32, LARGE_INT64, NHWC, SHAPE, cases, forms, single
 
 f16, f32, i32, i64 = torch.float16, torch.float32, torch.int32, torch.int64
 _dtypes = [ax.int32, ax.int64, ax.int8, ax.mixed(i32, f32), ax.mixed(f16, f32), ax.mixed(torch.uint8, torch.int8)]
@@ -42,7 +42,7 @@ def _scalars(function: Any) -> dict[str, Any]:
 add = binary(
     torch.add,
     broadcasts=_broadcasts[::2],
-    also=[*_dtypes, ax.boolean, ax.large_int & ax.int32, ax.large_int & ax.int64, ax.size1(1) & ax.channels_last],
+    also=[*_dtypes, ax.boolean, LARGE_INT32, LARGE_INT64],
     alpha=call(torch.add, tensor(*SHAPE), tensor(*SHAPE), alpha=2.5),
     unlike_ranges=call(torch.add, tensor(4, 5, values=between(-200, 300)), tensor(4, 5, values=between(0.1, 0.2))),
     **_scalars(torch.add),
@@ -50,7 +50,7 @@ add = binary(
 sub = binary(
     torch.sub,
     broadcasts=_broadcasts,
-    also=[*_dtypes, ax.large_int & ax.int32],
+    also=[*_dtypes, LARGE_INT32, LARGE_INT64],
     alpha=call(torch.sub, tensor(*SHAPE), tensor(*SHAPE), alpha=2.5),
     **_scalars(torch.sub),
 )
@@ -91,12 +91,10 @@ rsub_alpha = forms(
     alpha=call(torch.rsub, tensor(2, 3, 5), tensor(5), alpha=-2),
     alpha_scalar=call(torch.rsub, tensor(4, 5), 0.5, alpha=3).tagged("scalar"),
 )
-rsub = single(
-    "rsub", call(torch.rsub, tensor(*SHAPE), 1.5).tagged("scalar"), [ax.channels_last, ax.float16, ax.int32, ax.rank0]
-)
+rsub = single("rsub", call(torch.rsub, tensor(*SHAPE), 1.5).tagged("scalar"), [*ELEMENTWISE, ax.float16, ax.int32])
 
 # Python's operators wrap a number in a tensor, so only a direct call reaches the Scalar overloads.
-_overload = [ax.int32, ax.channels_last]
+_overload: Vary = [ax.int32, *ELEMENTWISE]
 _x = tensor(*SHAPE)
 add_scalar = single("add_scalar", call(aten("add.Scalar"), _x, 2, 3), _overload, "add")
 sub_scalar = single("sub_scalar", call(aten("sub.Scalar"), _x, 2, 3), _overload, "sub")
@@ -141,8 +139,8 @@ def div_scalar_mode(mode: str | None) -> Call:
 
 _extremes: Vary = [
     ax.int32,
-    ax.large_int & ax.int64,
-    ax.large_int & ax.int32,
+    LARGE_INT64,
+    LARGE_INT32,
     ax.mixed(i32, f32),
     (ax.boolean, ax.uint8),
 ]
@@ -174,12 +172,12 @@ def pow_scalar(exponent: float) -> Call:
 
 
 _three = tensor(*SHAPE), tensor(3, 1, 5), tensor(*SHAPE, values=nonzero)
-addcmul = single("addcmul", call(torch.addcmul, *_three, value=0.5), [ax.channels_last])
-addcdiv = single("addcdiv", call(torch.addcdiv, *_three, value=-2), [ax.channels_last])
+addcmul = single("addcmul", call(torch.addcmul, *_three, value=0.5), [*NHWC, ax.empty(0)])
+addcdiv = single("addcdiv", call(torch.addcdiv, *_three, value=-2), [*NHWC, ax.empty(0)])
 lerp = forms(
     "lerp",
     tensor_weight=call(torch.lerp, tensor(4, 5), tensor(4, 5), tensor(5, values=between(0, 1))),
     scalar_weight=call(torch.lerp, tensor(4, 5), tensor(4, 5), 0.3).tagged("scalar"),
 )
-logaddexp = single("logaddexp", call(torch.logaddexp, tensor(4, 5), tensor(5)), [])
+logaddexp = single("logaddexp", call(torch.logaddexp, tensor(4, 5), tensor(5)), [ax.nonfinite])
 xlogy = single("xlogy", call(torch.xlogy, tensor(4, 5), tensor(4, 5, values=positive)), [])

@@ -11,7 +11,7 @@ from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import constant, dynamic, layer, mask, tensor
 from etsuite.cases.values import between, exactly
-from etsuite.operators._declare import cases, forms
+from etsuite.operators._declare import NHWC, cases, forms
 
 SDPA = "scaled_dot_product_attention"
 _activations = between(-2, 2)
@@ -44,7 +44,7 @@ _LENGTH = dynamic("length", 2, 9)
 sdpa = forms(
     "sdpa",
     SDPA,
-    vary=[ax.channels_last, ax.float16, ax.bfloat16, ax.float64, ax.dynamic_batch, ax.unbatched, ax.last_constant],
+    vary=[*NHWC, ax.empty(0), ax.float16, ax.bfloat16, ax.float64, ax.dynamic_batch, ax.unbatched, ax.last_constant],
     small=_attend(_Q),
     scale=_attend(_Q, scale=0.7),
     negative_scale=_attend(_Q, scale=-0.3),

@@ -10,7 +10,7 @@ from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import constant, dynamic, layer, tensor, weight
 from etsuite.cases.values import between, exactly
-from etsuite.operators._declare import cases, forms
+from etsuite.operators._declare import ONE_PIXEL, cases, forms
 
 CONV1D, CONV2D, CONV3D = (("conv1d", "convolution"), ("conv2d", "convolution"), ("conv3d", "convolution"))
 TRANSPOSED2D = ("conv_transpose2d", "convolution")
@@ -44,7 +44,7 @@ def conv2d(kernel: Any, **options: Any) -> Call | None:
     stride=[1, 2],
     padding=[1, 0],
     dilation=[1, 2],
-    vary=[*_COMMON, ax.channels_last, ax.all_channels_last],
+    vary=[*_COMMON, ax.channels_last, ONE_PIXEL, ax.all_channels_last],
 )
 def depthwise_conv2d(kernel: Any, **options: Any) -> Call | None:
     return _conv(nn.Conv2d, (2, 5, 7, 8), 5, kernel, groups=5, **options)
@@ -133,7 +133,7 @@ conv1d_forms = forms(
     groups=[1, 2, 4],
     bias=[True, False],
     pairs=False,
-    vary=[ax.unbatched, ax.float16, ax.channels_last_3d],
+    vary=[ax.unbatched, ax.empty(0), ax.float16, ax.channels_last_3d],
 )
 def conv3d(**options: Any) -> Call | None:
     return _conv(nn.Conv3d, (1, 4, 5, 6, 5), 4, (2, 3, 2), **options)
@@ -156,7 +156,7 @@ def _transposed(kind: Any, shape: tuple[int, ...], out: int, kernel: Any, **opti
     groups=[1, 2],
     bias=[True, False],
     cross=[ax.channels_last],
-    vary=[*_COMMON, ax.other_float, ax.all_channels_last, ax.dynamic_dim(2)],
+    vary=[*_COMMON, ONE_PIXEL, ax.other_float, ax.all_channels_last, ax.dynamic_dim(2)],
 )
 def conv_transpose2d(kernel: Any, **options: Any) -> Call | None:
     return _transposed(nn.ConvTranspose2d, (2, 4, 4, 5), 8, kernel, **options)
@@ -185,7 +185,7 @@ conv_transpose2d_forms = forms(
     output_padding=[0, 1],
     dilation=[1, 2],
     groups=[1, 2],
-    vary=[ax.unbatched, ax.float16, ax.dynamic_batch],
+    vary=_COMMON,
 )
 def conv_transpose1d(**options: Any) -> Call | None:
     return _transposed(nn.ConvTranspose1d, (2, 4, 6), 6, 3, **options)

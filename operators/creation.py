@@ -12,7 +12,7 @@ from etsuite.cases.case import ZERO_OUTPUT
 from etsuite.cases.operands import dynamic, tensor
 from etsuite.cases.values import between, large_int, ties
 from etsuite.operators._aten import aten
-from etsuite.operators._declare import MOVES, SHAPE, cases, forms, single
+from etsuite.operators._declare import ELEMENTWISE, MOVES, NHWC, ONE_CHANNEL, SHAPE, THIN, cases, forms, single
 
 X = tensor(*SHAPE)
 N = dynamic("n", 2, 9)
@@ -34,7 +34,7 @@ _CASTS = {
 @cases(
     op=("to", "to_copy"),
     cast={f"{source}_to_{target}": (source, target) for source, targets in _CASTS.items() for target in targets},
-    vary=[ax.channels_last, ax.rank0, ax.any_empty, ax.nonfinite, ax.dynamic_batch],
+    vary=[*NHWC, ax.rank0, ax.any_empty, ax.nonfinite, ax.dynamic_batch],
 )
 def to(cast: tuple[str, str]) -> Call:
     source, target = cast
@@ -63,7 +63,7 @@ to_forms = forms(
 clone = forms(
     "clone",
     cross=[ax.channels_last],
-    vary=[ax.size1(1) & ax.channels_last, *MOVES, ax.rank0, ax.any_empty],
+    vary=[*THIN, *MOVES, ax.rank0, ax.any_empty],
     preserve=call(torch.clone, X),
     to_contiguous=call(torch.clone, X, memory_format=torch.contiguous_format),
     to_channels_last=call(torch.clone, X, memory_format=torch.channels_last).tagged("channels_last"),
@@ -71,13 +71,15 @@ clone = forms(
 contiguous = forms(
     "contiguous",
     ("contiguous", "clone"),
+    vary=NHWC,
     after_transpose=call(lambda x: x.transpose(1, 3).contiguous(), X).about("transpose"),
     from_channels_last=call(Tensor.contiguous, tensor(*SHAPE, channels_last=True)),
 )
-alias = single("alias", call(aten("alias"), X), [ax.channels_last, ax.int32])
-detach = single("detach", call(torch.detach, X), [ax.channels_last])
+alias = single("alias", call(aten("alias"), X), [*ELEMENTWISE, ax.int32])
+detach = single("detach", call(torch.detach, X), ELEMENTWISE)
 dropout = forms(
     "dropout",
+    vary=ELEMENTWISE,
     eval=call(F.dropout, X, 0.5, False),
     native=call(torch.native_dropout, X, 0.5, False).about("native_dropout"),
     native_p0=call(torch.native_dropout, X, 0.0, True).about("native_dropout"),
@@ -97,7 +99,8 @@ def _assign(x: Tensor, value: Any) -> Tensor:
 copy = forms(
     "copy",
     vary=[
-        ax.channels_last,
+        *NHWC,
+        ax.rank0,
         ax.first_channels_last,
         ax.second_channels_last,
         ax.mixed(torch.float32, torch.int32),
@@ -111,13 +114,13 @@ copy = forms(
 )
 fill = forms(
     "fill",
-    vary=[ax.channels_last, ax.int32, ax.any_float],
+    vary=[*ELEMENTWISE, ax.int32, ax.any_float],
     scalar=call(torch.fill, X, 2.5).tagged("scalar"),
     tensor=call(lambda x, value: x.clone().fill_(value), X, tensor()),
 )
 full_like = forms(
     "full_like",
-    vary=[ax.channels_last, ax.int32, ax.any_float, ax.boolean, ax.rank0, ax.any_empty, ax.dynamic_batch],
+    vary=[ax.channels_last, ONE_CHANNEL, ax.int32, ax.any_float, ax.boolean, ax.rank0, ax.any_empty, ax.dynamic_batch],
     value=call(torch.full_like, X, 2.5),
     other_dtype=call(torch.full_like, X, 7, dtype=torch.int32).tagged("int32"),
     large_int=call(torch.full_like, tensor(4, 5, dtype=torch.int64), 2**24 + 1).tagged("large_int"),

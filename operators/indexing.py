@@ -10,17 +10,17 @@ from etsuite.cases.declare import Vary
 from etsuite.cases.operands import constant, dynamic, index, layer, mask, tensor, weight
 from etsuite.cases.values import between, exactly, ties
 from etsuite.operators._aten import aten
-from etsuite.operators._declare import SHAPE, cases, forms, single
+from etsuite.operators._declare import LARGE_INT32, NHWC, ONE_CHANNEL, ONE_PIXEL, SHAPE, cases, empty, forms, single
 
 X = tensor(*SHAPE)
 N = dynamic("n", 1, 6)
-_dtypes: Vary = [ax.any_float, ax.large_int & ax.int32, (ax.int8, ax.int64, ax.boolean)]
+_dtypes: Vary = [ax.any_float, LARGE_INT32, (ax.int8, ax.int64, ax.boolean)]
 
 index_ = forms(
     "index",
     # Some backends take only int32 indices, or int64 ones that are constant.
     cross=[ax.int32_index, ax.last_constant],
-    vary=[ax.channels_last, *_dtypes, ax.first_constant, ax.empty(3), ax.dynamic_dim(3)],
+    vary=[*NHWC, *_dtypes, ax.first_constant, *empty(1, 2, 3), ax.dynamic_dim(3)],
     first_dim=call(lambda x, i: x[i], X, index(5, below=2)),
     second_dim=call(lambda x, i: x[:, i], X, index(4, below=3)),
     negative=call(lambda x, i: x[i], tensor(4, 3, 2, 2), index(5, below=4, negative=True)),
@@ -52,7 +52,16 @@ index_forms = forms(
 @cases(
     dim=[1, 0, 2, -1],
     cross=[ax.int32_index],
-    vary=[ax.channels_last, *_dtypes, ax.last_constant, ax.empty(0), ax.dynamic_batch, ax.rank7, ax.shaped(4, 3)],
+    vary=[
+        ax.channels_last,
+        ONE_PIXEL,
+        *_dtypes,
+        ax.last_constant,
+        *empty(0, 2, 3),
+        ax.dynamic_batch,
+        ax.rank7,
+        ax.shaped(4, 3),
+    ],
 )
 def index_select(dim: int) -> Call:
     return call(torch.index_select, X, dim, index(6, below=SHAPE[dim]))
@@ -74,8 +83,10 @@ index_select_forms = forms(
         ax.int32_index,
         *_dtypes,
         ax.first_channels_last,
+        ax.first_constant,
         ax.last_constant,
-        ax.empty(0),
+        ONE_PIXEL,
+        *ax.any_empty,
         ax.dynamic_batch,
         ax.rank7,
     ],
@@ -141,18 +152,35 @@ def _written(dim: int) -> tuple[int, ...]:
 @cases(
     dim=[1, 0, -1],
     cross=[ax.channels_last],
-    vary=[*_dtypes, ax.first_channels_last, ax.empty(2), ax.dynamic_batch, ax.last_constant],
+    vary=[
+        *_dtypes,
+        ax.first_channels_last,
+        ONE_PIXEL,
+        *empty(0, 2, 3),
+        ax.dynamic_batch,
+        ax.first_constant,
+        ax.last_constant,
+    ],
 )
 def scatter(dim: int) -> Call:
     return call(torch.scatter, X, dim, index(*_written(dim), below=SHAPE[dim], unique_along=dim), tensor(*SHAPE))
 
 
-@cases(op="scatter", dim=[1, -1], tags=["scalar"], vary=[ax.channels_last, ax.any_float, ax.int32])
+@cases(
+    op="scatter",
+    dim=[1, -1],
+    tags=["scalar"],
+    vary=[ax.channels_last, ONE_PIXEL, *empty(0, 2, 3), ax.any_float, ax.int32],
+)
 def scatter_value(dim: int) -> Call:
     return call(torch.scatter, X, dim, index(*_written(dim), below=SHAPE[dim], unique_along=dim), -2.5)
 
 
-@cases(dim=[1, 0, -1], cross=[ax.channels_last], vary=[*_dtypes, ax.empty(2), ax.dynamic_batch, ax.shaped(4, 3)])
+@cases(
+    dim=[1, 0, -1],
+    cross=[ax.channels_last],
+    vary=[*_dtypes, ONE_PIXEL, *ax.any_empty, ax.dynamic_batch, ax.shaped(4, 3)],
+)
 def scatter_add(dim: int) -> Call:
     return call(torch.scatter_add, X, dim, index(*SHAPE, below=SHAPE[dim]), tensor(*SHAPE))
 
@@ -184,7 +212,7 @@ def _put_channels(x: torch.Tensor, where: torch.Tensor, values: torch.Tensor) ->
 index_put = forms(
     "index_put",
     cross=[ax.int32_index],
-    vary=[*_dtypes, ax.channels_last, ax.first_constant, ax.last_constant, ax.empty(3)],
+    vary=[*_dtypes, *NHWC, ax.first_constant, ax.last_constant, *empty(1, 2, 3)],
     rows=call(torch.index_put, tensor(4, 3, 2, 5), [_distinct(2, 4)], tensor(2, 3, 2, 5)),
     negative=call(torch.index_put, tensor(5, 4), [_distinct(3, 5, negative=True)], tensor(3, 4)),
     two_indices=call(torch.index_put, tensor(5, 4), [_distinct(3, 5), index(3, below=4)], tensor(3)),
@@ -201,13 +229,13 @@ index_put_masks = forms(
 )
 index_add = forms(
     "index_add",
-    vary=[ax.int32_index, ax.channels_last],
+    vary=[ax.int32_index, ax.channels_last, ONE_PIXEL],
     repeated=call(torch.index_add, X, 1, index(5, below=3), tensor(2, 5, 4, 5)),
     alpha=call(torch.index_add, tensor(4, 5), -1, index(3, below=5), tensor(4, 3), alpha=-2.0),
 )
 index_copy = forms(
     "index_copy",
-    vary=[ax.channels_last],
+    vary=[ax.channels_last, ONE_CHANNEL],
     third_dim=call(torch.index_copy, X, 2, _distinct(2, 4), tensor(2, 3, 2, 5)),
     negative_dim=call(torch.index_copy, tensor(4, 5), -1, _distinct(2, 5), tensor(4, 2)),
 )
@@ -221,9 +249,22 @@ def select_scatter(dim: int, index: int) -> Call:
     )
 
 
+select_scatter_thin = forms(
+    "select_scatter",
+    one_channel_channels_last=call(torch.select_scatter, tensor(2, 1, 4, 5, channels_last=True), tensor(2, 1, 5), 2, 1),
+)
 slice_scatter = forms(
     "slice_scatter",
-    vary=[*_dtypes, ax.channels_last, ax.first_channels_last, ax.empty(0), ax.dynamic_batch, ax.last_constant],
+    vary=[
+        *_dtypes,
+        ax.channels_last,
+        ax.first_channels_last,
+        ONE_PIXEL,
+        *empty(0, 2, 3),
+        ax.dynamic_batch,
+        ax.first_constant,
+        ax.last_constant,
+    ],
     channels=call(torch.slice_scatter, X, tensor(2, 2, 4, 5), 1, 1),
     step=call(torch.slice_scatter, X, tensor(2, 3, 4, 2), -1, 1, None, 2),
     negative_bounds=call(torch.slice_scatter, X, tensor(2, 3, 2, 5), 2, -3, -1),
@@ -233,13 +274,13 @@ slice_scatter = forms(
 diagonal_scatter = single("diagonal_scatter", call(torch.diagonal_scatter, tensor(4, 5), tensor(4), 1), [])
 masked_scatter = forms(
     "masked_scatter",
-    vary=[ax.channels_last, ax.any_float, ax.int32, ax.empty(1)],
+    vary=[ax.channels_last, ONE_CHANNEL, ax.rank0, ax.any_float, ax.int32, ax.empty(1)],
     same_shape=call(torch.masked_scatter, X, mask(*SHAPE), tensor(70)),
     broadcast_mask=call(torch.masked_scatter, tensor(4, 6), mask(6), tensor(3, 5)),
 )
 masked_select = forms(
     "masked_select",
-    vary=[ax.channels_last, ax.any_float, ax.int32, ax.empty(1)],
+    vary=[ax.channels_last, ONE_CHANNEL, ax.rank0, ax.any_float, ax.int32, ax.empty(1)],
     same_shape=call(torch.masked_select, X, mask(*SHAPE)),
     broadcast=call(torch.masked_select, tensor(4, 1), mask(6)),
     nothing=call(torch.masked_select, tensor(4, 5), mask(4, 5, values=exactly(False))).tagged("empty"),
@@ -247,7 +288,7 @@ masked_select = forms(
 nonzero = single(
     "nonzero",
     call(torch.nonzero, tensor(*SHAPE, values=ties)),
-    [ax.channels_last, ax.boolean, ax.float16, ax.shaped(9), ax.empty(1), ax.nonfinite],
+    [ax.channels_last, ONE_CHANNEL, ax.rank0, ax.boolean, ax.float16, ax.shaped(9), ax.empty(1), ax.nonfinite],
 )
 one_hot = single("one_hot", call(F.one_hot, index(2, 4, below=5), 5), [])
 repeat_counts = forms(

@@ -11,7 +11,7 @@ from etsuite.cases.case import Cases
 from etsuite.cases.operands import constant, dynamic, tensor
 from etsuite.cases.values import between, large_int, positive
 from etsuite.operators._aten import aten
-from etsuite.operators._declare import MOVES, SHAPE, cases, forms
+from etsuite.operators._declare import LARGE_INT32, MOVES, NHWC, ONE_CHANNEL, SHAPE, THIN, cases, empty, forms
 
 X = tensor(*SHAPE)
 _layouts = [ax.first_channels_last, ax.second_channels_last]
@@ -23,9 +23,9 @@ _layouts = [ax.first_channels_last, ax.second_channels_last]
     pairs=False,
     cross=[ax.channels_last],
     vary=[
-        *(*MOVES, *_layouts, ax.empty(0), ax.empty(3), ax.rank7, ax.shaped(4, 5), ax.last_constant),
-        *(ax.size1(1) & ax.channels_last, ax.mixed(torch.int32, torch.float32), ax.mixed(torch.float16, torch.float32)),
-        ax.large_int & ax.int32,
+        *(*MOVES, *_layouts, *ax.any_empty, ax.rank7, ax.shaped(4, 5), ax.last_constant),
+        *(*THIN, ax.mixed(torch.int32, torch.float32), ax.mixed(torch.float16, torch.float32)),
+        LARGE_INT32,
     ],
 )
 def cat(dim: int, count: int) -> Call:
@@ -53,9 +53,9 @@ cat_forms = forms(
     dim=[1, 0, -1, 3],
     vary=[
         *MOVES,
-        ax.channels_last,
+        *NHWC,
         ax.first_channels_last,
-        ax.any_empty,
+        *ax.any_empty,
         ax.shaped(3, 4, 5),
         ax.mixed(torch.int32, torch.float32),
     ],
@@ -72,7 +72,7 @@ stack_forms = forms("stack", rank0=call(torch.stack, [tensor(), tensor(), tensor
     pad=[(1, 2, 2, 0), (0, 0, 0, 0, 1, 2), (1, 0, 0, 1, 1, 0, 0, 1), (-1, 2, 1, -2), (0, 0)],
     value=[0.0, 1.5],
     cross=[ax.channels_last],
-    vary=[*MOVES, ax.dynamic_dim(3), ax.empty(0), ax.shaped(4, 5), ax.shaped(2, 2, 3, 2, 3), ax.rank7],
+    vary=[*MOVES, *THIN, ax.dynamic_dim(3), *empty(0, 1), ax.shaped(4, 5), ax.shaped(2, 2, 3, 2, 3), ax.rank7],
 )
 def pad_constant(pad: tuple[int, ...], value: float) -> Call:
     return call(F.pad, X, pad, value=value)
@@ -95,8 +95,8 @@ pad_values = forms(
 def _pad(mode: str, op: str, rank: int) -> Cases:
     shape = (2, 3, *(3, 4, 5)[-rank:])
     pads = {"uneven": (1, 2, 2, 0, 1, 1), "widest": (4, 4, 3, 3, 2, 2), "cropping": (-1, 2, 1, -1, 0, 1)}
-    vary = [ax.unbatched, (ax.float16, ax.int32, ax.float64, ax.empty(0), ax.dynamic_batch)]
-    layout = {1: [], 2: [ax.channels_last], 3: [ax.unbatched & ax.channels_last]}[rank]
+    vary = [ax.unbatched, ax.empty(0), (ax.float16, ax.int32, ax.float64, ax.dynamic_batch)]
+    layout = {1: [], 2: [ax.channels_last, ONE_CHANNEL], 3: [ax.unbatched & ax.channels_last]}[rank]
 
     @cases(name=f"{op}{rank}d", op=(f"{op}{rank}d", "pad"), pad=pads, vary=[*vary, *layout])
     def declared(pad: tuple[int, ...]) -> Call:
@@ -112,7 +112,7 @@ replicate1d, replicate2d, replicate3d = (_pad("replicate", "replication_pad", ra
 circular = forms(
     "pad_circular",
     "pad",
-    vary=[ax.channels_last],
+    vary=[ax.channels_last, ONE_CHANNEL],
     rank4=call(F.pad, X, (1, 2, 2, 0), "circular"),
     rank3=call(F.pad, tensor(2, 3, 5), (2, 1), "circular"),
 )

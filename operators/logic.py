@@ -11,7 +11,7 @@ from etsuite.cases.case import Cases
 from etsuite.cases.operands import constant, mask, tensor
 from etsuite.cases.values import between, large_int, ties
 from etsuite.operators._binary import binary
-from etsuite.operators._declare import SHAPE, forms, single
+from etsuite.operators._declare import LARGE_INT32, LARGE_INT64, NHWC, ONE_CHANNEL, SHAPE, THIN, forms, single
 
 f32, i32, i64 = torch.float32, torch.int32, torch.int64
 
@@ -21,7 +21,7 @@ def _comparison(function: Any) -> Cases:
         function,
         values=(ties, ties),
         scalar=0.5,
-        also=[(ax.int32, ax.int8, ax.uint8, ax.boolean), ax.large_int & ax.int64, ax.mixed(i32, f32)],
+        also=[(ax.int32, ax.int8, ax.uint8, ax.boolean), LARGE_INT64, ax.mixed(i32, f32)],
         int32_float_scalar=call(
             function, tensor(4, 5, dtype=i32, values=ties), 1.0 if function is torch.eq else 0.5
         ).tagged("scalar"),
@@ -43,7 +43,7 @@ logical_and, logical_or = _logical(torch.logical_and), _logical(torch.logical_or
 logical_xor = _logical(torch.logical_xor)
 logical_not = forms(
     "logical_not",
-    vary=[ax.channels_last, ax.rank0, ax.any_empty, ax.dynamic_batch],
+    vary=[ax.channels_last, ONE_CHANNEL, ax.rank0, ax.any_empty, ax.dynamic_batch],
     bool=call(torch.logical_not, tensor(*SHAPE, dtype=torch.bool)),
     float32=call(torch.logical_not, tensor(4, 6, values=ties)),
     int32=call(torch.logical_not, tensor(4, 6, dtype=i32, values=ties)),
@@ -83,7 +83,7 @@ bitwise_xor = _bitwise(torch.bitwise_xor)
 left_shift, right_shift = _shifts(torch.bitwise_left_shift, "lshift"), _shifts(torch.bitwise_right_shift, "rshift")
 bitwise_not = forms(
     "bitwise_not",
-    vary=[ax.channels_last, ax.any_empty, ax.large_int],
+    vary=[ax.channels_last, ONE_CHANNEL, ax.rank0, ax.any_empty, ax.large_int],
     **{  # type: ignore[arg-type]
         name: call(torch.bitwise_not, tensor(*SHAPE, dtype=getattr(torch, name), values=_bits))
         for name in ("int32", "int8", "uint8", "int64", "bool")
@@ -95,8 +95,8 @@ where = single(
     call(torch.where, mask(*SHAPE), tensor(*SHAPE), tensor(*SHAPE)),
     [
         *(ax.channels_last, ax.first_channels_last, ax.second_channels_last, ax.float16, ax.other_float, ax.boolean),
-        *(ax.large_int & ax.int32, ax.large_int & ax.int64, ax.mixed(i32, f32), ax.nonfinite, ax.rank0, ax.rank7),
-        *(ax.any_empty, ax.dynamic_batch, ax.first_constant, ax.last_constant),
+        *(LARGE_INT32, LARGE_INT64, ax.mixed(i32, f32), ax.nonfinite, ax.rank0, ax.rank7),
+        *(*THIN, ax.any_empty, ax.dynamic_batch, ax.first_constant, ax.last_constant),
     ],
 )
 where_forms = forms(
@@ -111,7 +111,8 @@ where_forms = forms(
 masked_fill = forms(
     "masked_fill",
     vary=[
-        ax.channels_last,
+        *NHWC,
+        ax.rank0,
         ax.first_channels_last,
         ax.float16,
         ax.int32,

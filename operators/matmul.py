@@ -10,7 +10,7 @@ from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import constant, dynamic, layer, tensor, weight
 from etsuite.cases.values import between, exactly
-from etsuite.operators._declare import cases, forms, single
+from etsuite.operators._declare import NHWC, ONE_CHANNEL, cases, empty, forms, single
 
 _FLOATS = [ax.float16, ax.bfloat16, ax.float64]
 _products = between(2049, 4095, tags=("large_int",))  # a sum of their products passes 2^24
@@ -100,7 +100,7 @@ mm = forms(
 )
 bmm = forms(
     "bmm",
-    vary=[*_FLOATS, ax.int32, ax.empty(0), ax.batch1, ax.dynamic_batch, ax.first_constant, ax.last_constant],
+    vary=[*_FLOATS, ax.int32, *empty(0, 1), ax.batch1, ax.dynamic_batch, ax.first_constant, ax.last_constant],
     inputs=call(torch.bmm, tensor(2, 3, 4), tensor(2, 4, 5)),
     odd_sizes=call(torch.bmm, tensor(3, 9, 37), tensor(3, 37, 11)),
     dots=call(torch.bmm, tensor(6, 1, 4), tensor(6, 4, 1)),
@@ -122,7 +122,7 @@ bmm = forms(
         "rank5": ((2, 1, 2, 3, 4), (1, 2, 2, 4, 3)),
     },
     cross=[ax.last_constant],
-    vary=[ax.channels_last, ax.float16, ax.dynamic_batch],
+    vary=[ax.channels_last, ONE_CHANNEL, *empty(0, 1, 2), ax.float16, ax.dynamic_batch],
 )
 def matmul(shapes: Any) -> Call:
     return call(torch.matmul, tensor(*shapes[0]), tensor(*shapes[1]))
@@ -135,12 +135,13 @@ addmv = single("addmv", call(torch.addmv, weight(6), tensor(6, 4), weight(4), be
 baddbmm = single("baddbmm", call(torch.baddbmm, tensor(3, 1), tensor(2, 3, 4), tensor(2, 4, 5), beta=0.5, alpha=2), [])
 einsum = forms(
     "einsum",
+    vary=NHWC,
     attention=call(torch.einsum, "bhid,bhjd->bhij", tensor(2, 3, 4, 5), tensor(2, 3, 6, 5)),
     weight=call(torch.einsum, "bchw,oc->bohw", tensor(2, 3, 4, 5), weight(6, 3)),
 )
 
 
-@cases(op=("cdist", "cdist_forward"), p=[2.0, 1.0, 0.0, 3.0, float("inf")], vary=[ax.float64, ax.empty(1)])
+@cases(op=("cdist", "cdist_forward"), p=[2.0, 1.0, 0.0, 3.0, float("inf")], vary=[ax.float64, *empty(0, 1)])
 def cdist(p: float) -> Call:
     return call(torch.cdist, tensor(2, 4, 5), tensor(1, 3, 5), p)
 
@@ -154,7 +155,7 @@ cdist_forms = forms(
 )
 
 
-@cases(op=("pdist", "pdist_forward"), p=[2.0, 1.0, 0.5, float("inf")], vary=[ax.float64])
+@cases(op=("pdist", "pdist_forward"), p=[2.0, 1.0, 0.5, float("inf")], vary=[ax.float64, ax.empty(0)])
 def pdist(p: float) -> Call:
     return call(F.pdist, tensor(5, 4), p)
 

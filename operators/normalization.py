@@ -11,7 +11,7 @@ from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import constant, layer, tensor, weight
 from etsuite.cases.values import between, positive
 from etsuite.operators._aten import aten
-from etsuite.operators._declare import SHAPE, cases, forms, single
+from etsuite.operators._declare import NHWC, ONE_CHANNEL, ONE_PIXEL, SHAPE, cases, empty, forms, single
 
 X = tensor(*SHAPE)
 BATCH_NORM = ("batch_norm", "native_batch_norm_legit_no_training")
@@ -30,7 +30,7 @@ _tiny = ax.drawn("tiny", between(-3e-3, 3e-3))  # a variance near eps
     momentum=[0.1, 0.5],
     vary=[
         *_COMMON,
-        ax.empty(0),
+        *empty(0, 2, 3),
         ax.shaped(2, 3, 1, 1),
         ax.shaped(2, 3, 1, 1) & ax.channels_last,
         ax.shaped(3, 3, 3, 3),
@@ -68,7 +68,7 @@ batch_norm_forms = forms(
     shape=[SHAPE, (6, 3), (2, 3, 7)],
     affine=[True, False],
     pairs=False,
-    vary=[ax.channels_last, ax.float16, ax.offset],
+    vary=[ax.channels_last, ONE_PIXEL, ax.empty(0), ax.float16, ax.float64, ax.offset],
 )
 def batch_norm_no_stats(shape: tuple[int, ...], affine: bool) -> Call:
     return call(layer(_KINDS[len(shape)], 3, affine=affine, track_running_stats=False), tensor(*shape))
@@ -84,8 +84,8 @@ def batch_norm_no_stats(shape: tuple[int, ...], affine: bool) -> Call:
     vary=[
         *_COMMON[1:],
         _tiny,
-        ax.empty(0),
-        ax.empty(2),
+        *empty(0, 1, 2),
+        ONE_CHANNEL,
         ax.shaped(5),
         ax.shaped(2, 7, 5),
         ax.shaped(2, 1, 2, 3, 5),
@@ -116,7 +116,7 @@ layer_norm_forms = forms(
     affine=[True, False],
     eps=[1e-5, 0.1],
     pairs=False,
-    vary=[*_COMMON, _tiny, ax.empty(0), ax.shaped(4, 6), ax.batch1, ax.dynamic_dim(2)],
+    vary=[*_COMMON, _tiny, ONE_PIXEL, ax.empty(0), ax.shaped(4, 6), ax.batch1, ax.dynamic_dim(2)],
 )
 def group_norm(groups: int, shape: tuple[int, ...], **options: Any) -> Call:
     return call(layer(nn.GroupNorm, groups, 6, **options), tensor(*shape))
@@ -136,7 +136,7 @@ group_norm_forms = forms(
     affine=[False, True],
     track_running_stats=[False, True],
     eps=[1e-5, 0.1],
-    vary=[ax.channels_last, ax.float16, ax.unbatched, ax.offset, ax.dynamic_batch],
+    vary=[ax.channels_last, ax.size1(2) & ax.channels_last, ax.float16, ax.unbatched, ax.offset, ax.dynamic_batch],
 )
 def instance_norm(**options: Any) -> Call:
     return call(layer(nn.InstanceNorm2d, 3, **options), X)
@@ -153,10 +153,10 @@ instance_norm_ranks = forms(
     over=[(5,), (4, 5)],
     elementwise_affine=[True, False],
     eps=[None, 0.1],
-    vary=[ax.channels_last, ax.float16, ax.dynamic_batch, _tiny],
+    vary=[ax.channels_last, ONE_CHANNEL, *empty(0, 1, 2), ax.float16, ax.dynamic_batch, _tiny],
 )
 def rms_norm(over: tuple[int, ...], **options: Any) -> Call:
     return call(layer(nn.RMSNorm, over, **options), X)
 
 
-local_response_norm = single("local_response_norm", call(F.local_response_norm, X, 2, alpha=0.5), [], "avg_pool3d")
+local_response_norm = single("local_response_norm", call(F.local_response_norm, X, 2, alpha=0.5), NHWC, "avg_pool3d")

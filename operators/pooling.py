@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import tensor
-from etsuite.operators._declare import cases, forms
+from etsuite.operators._declare import NHWC, ONE_CHANNEL, THIN, cases, empty, forms
 
 X = tensor(2, 3, 7, 8)
 MAX2D = ("max_pool2d", "max_pool2d_with_indices")
-_COMMON = [ax.unbatched, ax.float16, ax.other_float, ax.empty(0), ax.dynamic_batch, ax.size1(1) & ax.channels_last]
+_COMMON = [ax.unbatched, ax.float16, ax.other_float, ax.empty(0), ax.dynamic_batch, ONE_CHANNEL]
 
 
 @cases(
@@ -48,7 +48,7 @@ max_pool2d_forms = forms(
     padding=[0, 1],
     dilation=[1, 2],
     ceil_mode=[False, True],
-    vary=[ax.channels_last, ax.unbatched, ax.nonfinite, ax.float16],
+    vary=[ax.channels_last, ONE_CHANNEL, ax.empty(0), ax.unbatched, ax.nonfinite, ax.float16],
 )
 def max_pool2d_with_indices(**options: Any) -> Call:
     return call(F.max_pool2d, X, 3, 2, return_indices=True, **options)
@@ -60,7 +60,7 @@ def max_pool2d_with_indices(**options: Any) -> Call:
     padding=[0, 1],
     dilation=[1, 2],
     ceil_mode=[False, True],
-    vary=[ax.unbatched, ax.float16, ax.dynamic_batch],
+    vary=[ax.unbatched, ax.empty(0), ax.float16, ax.dynamic_batch],
 )
 def max_pool1d(**options: Any) -> Call:
     return call(F.max_pool1d, tensor(2, 3, 10), 3, **options)
@@ -91,7 +91,7 @@ def avg_pool2d(kernel: Any, **options: Any) -> Call:
     ceil_mode=[False, True],
     count_include_pad=[True, False],
     divisor_override=[None, 4],
-    vary=[ax.unbatched],
+    vary=[ax.unbatched, *NHWC],
 )
 def avg_pool2d_padded(**options: Any) -> Call:
     return call(F.avg_pool2d, tensor(2, 3, 6, 8), 3, 2, 1, **options)
@@ -119,7 +119,7 @@ avg_pool2d_forms = forms(
     padding=[0, 1],
     ceil_mode=[False, True],
     count_include_pad=[True, False],
-    vary=[ax.unbatched, ax.dynamic_batch],
+    vary=[ax.unbatched, ax.empty(0), ax.dynamic_batch],
 )
 def avg_pool1d(**options: Any) -> Call:
     return call(F.avg_pool1d, tensor(2, 3, 10), 3, **options)
@@ -133,13 +133,13 @@ def avg_pool3d(padding: int) -> Call:
 @cases(
     size=[1, (7, 4), (3, 5), (None, 2), (9, 11)],
     cross=[ax.channels_last],
-    vary=[ax.unbatched, ax.float16, ax.empty(0), ax.dynamic_batch, ax.dynamic_dim(2)],
+    vary=[ax.unbatched, *THIN, ax.float16, ax.float64, *empty(0, 1), ax.dynamic_batch, ax.dynamic_dim(2)],
 )
 def adaptive_avg_pool2d(size: Any) -> Call:
     return call(F.adaptive_avg_pool2d, X, size)
 
 
-@cases(size=[4, 1, 5], vary=[ax.unbatched])
+@cases(size=[4, 1, 5], vary=[ax.unbatched, ax.float64, *empty(0, 1)])
 def adaptive_avg_pool1d(size: int) -> Call:
     return call(F.adaptive_avg_pool1d, tensor(2, 3, 10), size)
 
@@ -149,6 +149,6 @@ def adaptive_avg_pool3d(size: Any) -> Call:
     return call(F.adaptive_avg_pool3d, tensor(2, 3, 4, 5, 6), size)
 
 
-@cases(size=[1, (7, 4), (3, 5)], vary=[ax.channels_last])
+@cases(size=[1, (7, 4), (3, 5)], vary=[*NHWC, ax.unbatched, ax.empty(0)])
 def adaptive_max_pool2d(size: Any) -> Call:
     return call(F.adaptive_max_pool2d, X, size)

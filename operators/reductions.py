@@ -11,17 +11,28 @@ from etsuite.cases.case import ZERO_OUTPUT, Cases
 from etsuite.cases.declare import Vary
 from etsuite.cases.operands import constant, dynamic, tensor
 from etsuite.cases.values import Domain, between, exactly, signed, ties
-from etsuite.operators._declare import SHAPE, cases, forms, single
+from etsuite.operators._declare import (
+    LARGE_INT32,
+    LARGE_INT64,
+    NHWC,
+    ONE_CHANNEL,
+    ONE_PIXEL,
+    SHAPE,
+    cases,
+    empty,
+    forms,
+    single,
+)
 
 MANY_DIMS = [1, -1, (-1, -2), (0, 2), None]
 _SIZES: Vary = [
-    ax.any_float,
-    ax.empty(0),
-    ax.empty(3),
+    *ax.any_float,
+    *empty(0, 2, 3),
+    ONE_PIXEL,
     (ax.rank7, ax.shaped(2, 67, 3), ax.size1(2)),
     (ax.dynamic_batch, ax.dynamic_dim(1)),
 ]
-_ORDERED: Vary = [ax.ties, ax.nonfinite, ax.negative, ax.large_int & ax.int32, (ax.int8, ax.uint8, ax.int64)]
+_ORDERED: Vary = [ax.ties, ax.nonfinite, ax.negative, LARGE_INT32, (ax.int8, ax.uint8, ax.int64)]
 
 
 def reduction(function: Any, dims: list[Any], *, values: Domain = signed, also: Vary = ()) -> Cases:
@@ -37,16 +48,20 @@ def reduction(function: Any, dims: list[Any], *, values: Domain = signed, also: 
 _near_one = between(-1.5, 1.5, gap=0.75, ints=(-3, 3))
 
 sum_ = reduction(
-    torch.sum, MANY_DIMS, also=[ax.int32, ax.int8, ax.boolean, ax.large_int & ax.int32, ax.nonfinite, ax.offset]
+    torch.sum,
+    MANY_DIMS,
+    also=[ax.int32, ax.int8, ax.boolean, LARGE_INT32, LARGE_INT64, ax.nonfinite, ax.offset, ONE_CHANNEL],
 )
-mean = reduction(torch.mean, [*MANY_DIMS, (2, 3)], also=[ax.nonfinite, ax.offset, ax.shaped(2, 3, 5), ax.shaped(4, 5)])
-amax = reduction(torch.amax, [1, -1, 0, (2, 3), ()], also=_ORDERED)
-amin = reduction(torch.amin, [1, (0, -1), ()], also=_ORDERED)
-max_ = reduction(torch.max, [1, 0, -1], also=[*_ORDERED, ax.boolean])
-min_ = reduction(torch.min, [1, -2], also=_ORDERED)
+mean = reduction(
+    torch.mean, [*MANY_DIMS, (2, 3)], also=[ONE_CHANNEL, ax.nonfinite, ax.offset, ax.shaped(2, 3, 5), ax.shaped(4, 5)]
+)
+amax = reduction(torch.amax, [1, -1, 0, (2, 3), ()], also=[*_ORDERED, ONE_CHANNEL])
+amin = reduction(torch.amin, [1, (0, -1), ()], also=[*_ORDERED, ONE_CHANNEL])
+max_ = reduction(torch.max, [1, 0, -1], also=[*_ORDERED, ax.boolean, ONE_CHANNEL])
+min_ = reduction(torch.min, [1, -2], also=[*_ORDERED, ONE_CHANNEL])
 argmax = reduction(torch.argmax, [1, -1, None], also=_ORDERED)
 argmin = reduction(torch.argmin, [1, -2, None], also=_ORDERED)
-prod = reduction(torch.prod, [1, -1], values=_near_one, also=[ax.int32, ax.int8, ax.with_zeros])
+prod = reduction(torch.prod, [1, -1], values=_near_one, also=[ax.int32, ax.int8, ax.with_zeros, ONE_CHANNEL])
 var = reduction(torch.var, [1, -1, (0, 2), None], also=[ax.offset, ax.nonfinite])
 
 
@@ -54,7 +69,7 @@ var = reduction(torch.var, [1, -1, (0, 2), None], also=[ax.offset, ax.nonfinite]
     op="any",
     dim=[1, -1, (2, 3), (), None],
     keepdim=[False, True],
-    vary=[ax.channels_last, ax.empty(0), ax.dynamic_batch],
+    vary=[*NHWC, *empty(0, 2, 3), ax.dynamic_batch],
 )
 def any_(dim: Any, keepdim: bool) -> Call:
     # Few are True, or every answer would be.
@@ -84,16 +99,18 @@ all_ = forms(
 
 def _whole(function: Any, values: Domain = signed, also: Vary = ()) -> Cases:
     plain = call(function, tensor(2, 3, 2, 2, values=values))
-    return single(f"{function.__name__}_all", plain, [ax.channels_last, ax.any_float, *also], function.__name__)
+    return single(
+        f"{function.__name__}_all", plain, [ax.channels_last, ONE_CHANNEL, ax.any_float, *also], function.__name__
+    )
 
 
 sum_all = _whole(
     torch.sum, also=[ax.rank0, ax.shaped(4099), ax.shaped(4099) & ax.float16, ax.shaped(4099) & ax.bfloat16]
 )
 mean_all = _whole(torch.mean, also=[ax.rank0, ax.shaped(4099) & ax.float16, ax.dynamic_batch])
-max_all = _whole(torch.max, also=[ax.rank0, ax.nonfinite, ax.negative, ax.large_int & ax.int64])
-min_all = _whole(torch.min, also=[ax.nonfinite, ax.int32])
-prod_all = _whole(torch.prod, between(0.8, 1.25, ints=(1, 2)), also=[ax.rank0, ax.int32])
+max_all = _whole(torch.max, also=[ax.rank0, ax.nonfinite, ax.negative, LARGE_INT64])
+min_all = _whole(torch.min, also=[ax.rank0, ax.nonfinite, ax.int32])
+prod_all = _whole(torch.prod, between(0.8, 1.25, ints=(1, 2)), also=[ax.rank0, ax.int32, ax.empty(1)])
 
 sum_forms = forms(
     "sum",
@@ -149,7 +166,7 @@ def _spread(function: Any) -> Cases:
         correction=[0, 2.5],
         keepdim=[False, True],
         pairs=False,
-        vary=[ax.offset, ax.channels_last],
+        vary=[ax.offset, *NHWC, *empty(0, 2), ax.float64],
     )
     def declared(correction: float, keepdim: bool) -> Call:
         return call(function, tensor(*SHAPE), (1, 3), correction=correction, keepdim=keepdim)
@@ -173,21 +190,21 @@ var_forms = forms(
     dim=[1, (2, 3), None],
     keepdim=[False, True],
     pairs=False,
-    vary=[ax.channels_last, ax.float16],
+    vary=[*NHWC, *empty(0, 2, 3), ax.float16, ax.float64],
 )
 def vector_norm(ord: float, dim: Any, keepdim: bool) -> Call:
     return call(torch.linalg.vector_norm, tensor(*SHAPE), ord, dim, keepdim)
 
 
-normalize = single("normalize", call(F.normalize, tensor(*SHAPE), dim=1), [ax.channels_last], "linalg_vector_norm")
-logsumexp = single("logsumexp", call(torch.logsumexp, tensor(*SHAPE), 1), [ax.channels_last, ax.offset, ax.minus_inf])
+normalize = single("normalize", call(F.normalize, tensor(*SHAPE), dim=1), NHWC, "linalg_vector_norm")
+logsumexp = single("logsumexp", call(torch.logsumexp, tensor(*SHAPE), 1), [*NHWC, ax.offset, ax.minus_inf, ax.empty(0)])
 cosine_similarity = single("cosine_similarity", call(F.cosine_similarity, tensor(6, 7), tensor(6, 7)), [])
 
 
 @cases(
     dim=[1, 0, -1],
     cross=[ax.channels_last],
-    vary=[*_SIZES, ax.empty(1), ax.int32, ax.boolean, ax.large_int & ax.int32, ax.nonfinite],
+    vary=[*_SIZES, ax.empty(1), ax.int32, ax.boolean, LARGE_INT32, LARGE_INT64, ax.nonfinite, ONE_CHANNEL],
 )
 def cumsum(dim: int) -> Call:
     return call(torch.cumsum, tensor(*SHAPE), dim)
@@ -203,7 +220,7 @@ cumsum_forms = forms(
 )
 
 
-@cases(dim=[1, -1], vary=[ax.channels_last, ax.nonfinite, ax.int32, ax.empty(3), ax.any_float])
+@cases(dim=[1, -1], vary=[*NHWC, ax.nonfinite, ax.int32, *ax.any_empty, ax.any_float])
 def cummin(dim: int) -> Call:
     return call(torch.cummin, tensor(*SHAPE), dim)
 
@@ -213,14 +230,14 @@ def cummin(dim: int) -> Call:
     dim=[-1, 1],
     largest=[True, False],
     cross=[ax.channels_last],
-    vary=[*_ORDERED, ax.float16, ax.other_float, ax.empty(0), ax.shaped(2, 300), ax.dynamic_batch],
+    vary=[*_ORDERED, ax.float16, ax.other_float, ONE_CHANNEL, *empty(0, 1, 2), ax.shaped(2, 300), ax.dynamic_batch],
 )
 def topk(k: int, dim: int, largest: bool) -> Call | None:
     picked = call(torch.topk, tensor(*SHAPE), k, dim, largest)
     return picked if k else picked.tagged("empty") if dim == -1 and largest else None
 
 
-@cases(dim=[-1, 1], descending=[False, True], vary=[ax.ties, ax.channels_last])
+@cases(dim=[-1, 1], descending=[False, True], vary=[ax.ties, ax.channels_last, ONE_CHANNEL])
 def sort(dim: int, descending: bool) -> Call:
     return call(torch.sort, tensor(*SHAPE), dim, descending)
 
@@ -228,7 +245,11 @@ def sort(dim: int, descending: bool) -> Call:
 _edges = exactly([-1.0, 0.0, 0.5, 1.0])
 
 
-@cases(right=[False, True], out_int32=[False, True], vary=[ax.channels_last, ax.nonfinite, ax.any_float, ax.any_empty])
+@cases(
+    right=[False, True],
+    out_int32=[False, True],
+    vary=[ax.channels_last, ONE_CHANNEL, ax.rank0, ax.nonfinite, ax.any_float, ax.any_empty],
+)
 def bucketize(right: bool, out_int32: bool) -> Call:
     return call(
         torch.bucketize, tensor(*SHAPE, values=ties), constant(4, values=_edges), right=right, out_int32=out_int32

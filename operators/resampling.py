@@ -8,7 +8,7 @@ from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import tensor
 from etsuite.cases.values import between
-from etsuite.operators._declare import SHAPE, cases, forms
+from etsuite.operators._declare import NHWC, SHAPE, THIN, cases, empty, forms
 
 X = tensor(*SHAPE)
 # Where the scale gives a fractional size, the source position follows the scale and not the ratio of the sizes.
@@ -33,7 +33,7 @@ _COMMON = [
         ax.dynamic_dim(2),
         ax.shaped(2, 3, 1, 1),
     ),
-    *(ax.size1(2), ax.size1(1) & ax.channels_last),
+    *(ax.size1(2), *THIN),
 ]
 
 
@@ -52,7 +52,7 @@ def upsample_bilinear2d(target: dict[str, Any], align_corners: bool) -> Call:
     target={"size=3x4": {"size": (3, 4)}, "scale=0.6": {"scale_factor": 0.6}, "size=9x13": {"size": (9, 13)}},
     mode=["bilinear", "bicubic"],
     align_corners=[False, True],
-    vary=[ax.channels_last],
+    vary=[*NHWC, ax.empty(0), ax.dynamic_batch, ax.float64],
 )
 def upsample_antialias(target: dict[str, Any], mode: str, align_corners: bool) -> Call:
     return call(F.interpolate, tensor(1, 3, 8, 11), mode=mode, align_corners=align_corners, antialias=True, **target)
@@ -90,7 +90,7 @@ _grid = between(-1.3, 1.3, step=0.2)
     mode=["bilinear", "nearest", "bicubic"],
     padding_mode=["zeros", "border", "reflection"],
     align_corners=[False, True],
-    vary=[ax.channels_last, ax.first_channels_last, ax.float64, ax.last_constant, ax.empty(0), ax.dynamic_batch],
+    vary=[*NHWC, ax.first_channels_last, ax.float64, ax.last_constant, *empty(0, 1), ax.dynamic_batch],
 )
 def grid_sample(**options: Any) -> Call:
     return call(F.grid_sample, tensor(2, 3, 4, 7), tensor(2, 3, 4, 2, values=_grid), **options)

@@ -10,17 +10,29 @@ from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import dynamic, tensor
 from etsuite.operators._aten import aten
-from etsuite.operators._declare import MOVES, SHAPE, cases, forms, single
+from etsuite.operators._declare import (
+    LARGE_INT32,
+    MOVES,
+    NHWC,
+    ONE_CHANNEL,
+    ONE_PIXEL,
+    SHAPE,
+    THIN,
+    cases,
+    empty,
+    forms,
+    single,
+)
 
 X = tensor(*SHAPE)
 N = dynamic("n", 2, 7)
-NHWC = [ax.channels_last]
+EDGES = [*NHWC, *ax.any_empty]
 
 
 @cases(
     dims=[(0, 2, 3, 1), (0, 3, 1, 2), (0, 1, 3, 2), (3, 2, 1, 0), (-1, 0, -2, 1), (0, 1, 2, 3)],
-    cross=NHWC,
-    vary=[*MOVES, ax.empty(1), ax.size1(1), ax.size1(1) & ax.channels_last, ax.large_int & ax.int32],
+    cross=[ax.channels_last],
+    vary=[*MOVES, *THIN, *ax.any_empty, ax.size1(1), LARGE_INT32],
 )
 def permute(dims: tuple[int, ...]) -> Call:
     return call(torch.permute, X, dims)
@@ -38,18 +50,20 @@ permute_ranks = forms(
 )
 
 
-@cases(op=("transpose", "permute"), dims=[(1, 2), (-1, -2), (0, 3), (2, 2)], vary=[*NHWC, *MOVES, ax.any_empty])
+@cases(op=("transpose", "permute"), dims=[(1, 2), (-1, -2), (0, 3), (2, 2)], vary=[*EDGES, *MOVES])
 def transpose(dims: tuple[int, int]) -> Call:
     return call(torch.transpose, X, *dims)
 
 
-t = single("t", call(torch.t, tensor(4, 5)), [ax.shaped(5), ax.shaped(37, 19), ax.empty(0)], ("t", "permute"))
+t = single(
+    "t", call(torch.t, tensor(4, 5)), [ax.shaped(5), ax.shaped(37, 19), ax.rank0, *empty(0, 1)], ("t", "permute")
+)
 
 
 @cases(
     op=("reshape", "view"),
     size=[(-1, 20), (-1,), (2, 5, 4, 3), (2, 3, 20), (1, 2, 3, 4, 5), (2, 3, 2, 2, 1, 5, 1)],
-    vary=[*NHWC, *MOVES],
+    vary=[ax.channels_last, ONE_CHANNEL, ax.empty(0), *MOVES],
 )
 def reshape(size: tuple[int, ...]) -> Call:
     return call(torch.reshape, X, size)
@@ -71,11 +85,14 @@ view = forms(
     unflatten=call(torch.unflatten, X, -2, (2, 2)).about("unflatten"),
 )
 flatten = single(
-    "flatten", call(torch.flatten, X, 1), [*NHWC, ax.shaped(2, 3, 1, 1) & ax.channels_last], ("flatten", "view")
+    "flatten",
+    call(torch.flatten, X, 1),
+    [ax.channels_last, ONE_CHANNEL, ax.shaped(2, 3, 1, 1) & ax.channels_last, *empty(0, 3)],
+    ("flatten", "view"),
 )
 
 
-@cases(dim=[1, -1, (1, 3), 0, None], vary=[*NHWC, *MOVES, ax.empty(2)])
+@cases(dim=[1, -1, (1, 3), 0, None], vary=[ax.channels_last, ONE_PIXEL, *ax.any_empty, *MOVES])
 def squeeze(dim: Any) -> Call:
     return call(torch.squeeze, tensor(2, 1, 4, 1), *(() if dim is None else (dim,)))
 
@@ -89,12 +106,14 @@ squeeze_forms = forms(
 )
 
 
-@cases(dim=[1, 0, -1, -3], vary=[*NHWC, *MOVES, ax.any_empty, ax.shaped(3, 4, 5), ax.shaped(2, 3, 2, 2, 1, 2)])
+@cases(dim=[1, 0, -1, -3], vary=[*EDGES, *MOVES, ax.shaped(3, 4, 5), ax.shaped(2, 3, 2, 2, 1, 2)])
 def unsqueeze(dim: int) -> Call:
     return call(torch.unsqueeze, X, dim)
 
 
-@cases(size=[(-1, 3, -1, -1), (2, 2, 3, 4, 5), (2, 1, 4, 5)], vary=[*NHWC, *MOVES])
+@cases(
+    size=[(-1, 3, -1, -1), (2, 2, 3, 4, 5), (2, 1, 4, 5)], vary=[ax.channels_last, ONE_PIXEL, *empty(0, 2, 3), *MOVES]
+)
 def expand(size: tuple[int, ...]) -> Call:
     return call(Tensor.expand, tensor(2, 1, 4, 5), size)
 
@@ -111,7 +130,7 @@ expand_forms = forms(
 
 @cases(
     times=[(1, 2, 1, 3), (2, 1, 1, 1), (2, 1, 1, 2, 1), (1, 1, 1, 1), (1, 0, 1, 2)],
-    vary=[*NHWC, *MOVES, ax.rank0, ax.shaped(5), ax.empty(2)],
+    vary=[*EDGES, *MOVES, ax.rank0, ax.shaped(5)],
 )
 def repeat(times: tuple[int, ...]) -> Call:
     return call(Tensor.repeat, X, times).tagged(*["empty"] * (0 in times))
@@ -124,8 +143,8 @@ def repeat_interleave(dim: int | None) -> Call:
 
 @cases(
     dims=[(2,), (0,), (-1,), (1, 3), ()],
-    cross=NHWC,
-    vary=[*MOVES, ax.any_empty, ax.rank7, ax.size1(2)],
+    cross=[ax.channels_last],
+    vary=[*MOVES, *THIN, *ax.any_empty, ax.rank7, ax.size1(2)],
 )
 def flip(dims: tuple[int, ...]) -> Call:
     return call(torch.flip, X, dims)
@@ -133,7 +152,7 @@ def flip(dims: tuple[int, ...]) -> Call:
 
 roll = forms(
     "roll",
-    vary=[*NHWC, *MOVES, ax.empty(0), ax.empty(1)],
+    vary=[*EDGES, *MOVES],
     one_dim=call(torch.roll, X, 1, 1),
     backwards=call(torch.roll, X, -2, -1),
     two_dims=call(torch.roll, X, (1, -2), (2, 3)),
@@ -143,14 +162,20 @@ roll = forms(
 )
 
 
-@cases(dim=[1, 0, -1], index=[1, -1], pairs=False, cross=NHWC, vary=[*MOVES, ax.empty(3), ax.rank7, ax.shaped(4, 3)])
+@cases(
+    dim=[1, 0, -1],
+    index=[1, -1],
+    pairs=False,
+    cross=[ax.channels_last],
+    vary=[*MOVES, ONE_PIXEL, *empty(0, 2, 3), ax.rank7, ax.shaped(4, 3)],
+)
 def select(dim: int, index: int) -> Call:
     return call(torch.select, X, dim, index)
 
 
 slice_ = forms(
     "slice",
-    vary=[*NHWC, *MOVES, ax.dynamic_dim(1, 3), ax.empty(3), ax.rank7],
+    vary=[*EDGES, *MOVES, ax.dynamic_dim(1, 3), ax.rank7],
     channels=call(lambda x: x[:, 1:], X),
     batch=call(lambda x: x[:1], X),
     two_dims=call(lambda x: x[:, :, 1:3, 2:], X),
@@ -174,19 +199,24 @@ slice_forms = forms(
 )
 
 
-@cases(op=("narrow_copy", "narrow", "slice"), dim=[1, -1], start=[1, -2], vary=[*NHWC, ax.empty(0)])
+@cases(
+    op=("narrow_copy", "narrow", "slice"),
+    dim=[1, -1],
+    start=[1, -2],
+    vary=[ax.channels_last, ONE_PIXEL, *empty(0, 2, 3)],
+)
 def narrow(dim: int, start: int) -> Call:
     return call(torch.narrow_copy, X, dim, start, 2)
 
 
-@cases(op=("split", "split_with_sizes"), size=[2, 1, 9], dim=[1, -1], vary=[*NHWC, *MOVES, ax.empty(0), ax.empty(1)])
+@cases(op=("split", "split_with_sizes"), size=[2, 1, 9], dim=[1, -1], vary=[*EDGES, *MOVES])
 def split(size: int, dim: int) -> Call:
     return call(torch.split, X, size, dim)
 
 
 split_with_sizes = forms(
     "split_with_sizes",
-    vary=[*NHWC, ax.any_float, ax.dynamic_batch, ax.empty(1)],
+    vary=[ax.channels_last, ONE_CHANNEL, ax.any_float, ax.dynamic_batch, *empty(0, 1, 2)],
     uneven=call(torch.split, X, [1, 3, 1], -1),
     with_empty_part=call(torch.split, X, [2, 0, 1], 1).tagged("empty"),
     one_part=call(torch.split, X, [4], 2),
@@ -196,25 +226,25 @@ split_with_sizes = forms(
 chunk = single("chunk", call(torch.chunk, X, 3, -1), [*NHWC, ax.shaped(2, 4)], ("chunk", "split_with_sizes"))
 
 
-@cases(dim=[1, 0, -1], vary=[*NHWC, ax.any_float, ax.empty(2), ax.size1(1)])
+@cases(dim=[1, 0, -1], vary=[*EDGES, ax.any_float, ax.size1(1)])
 def unbind(dim: int) -> Call:
     return call(torch.unbind, X, dim)
 
 
-@cases(offset=[0, 1, -2, 9], dims=[(2, 3), (-1, 1)], vary=[*NHWC, *MOVES, ax.empty(0)])
+@cases(offset=[0, 1, -2, 9], dims=[(2, 3), (-1, 1)], vary=[*EDGES, *MOVES])
 def diagonal(offset: int, dims: tuple[int, int]) -> Call | None:
     taken = call(torch.diagonal, X, offset, *dims)
     return taken if offset != 9 else taken.tagged("empty") if dims == (2, 3) else None
 
 
-@cases(dim=[2, 1, -1], step=[1, 2], vary=[*NHWC, ax.any_float, ax.int32, ax.empty(0)])
+@cases(dim=[2, 1, -1], step=[1, 2], vary=[ax.channels_last, ONE_CHANNEL, ax.any_float, ax.int32, *empty(0, 1, 3)])
 def unfold(dim: int, step: int) -> Call:
     return call(Tensor.unfold, X, dim, 2, step)
 
 
 as_strided = forms(
     "as_strided",
-    vary=[ax.any_float, ax.int32, ax.channels_last],
+    vary=[ax.any_float, ax.int32, ax.channels_last, ONE_CHANNEL],
     overlapping=call(torch.as_strided, X, (4, 5), (2, 1)),
     storage_offset=call(torch.as_strided, X, (3, 4), (1, 7), 5),
     zero_stride=call(torch.as_strided, X, (3, 4), (0, 2)),
@@ -222,7 +252,7 @@ as_strided = forms(
 )
 
 
-@cases(diagonal=[0, 1, -1, 9], vary=[*NHWC, *MOVES, ax.shaped(5, 3), ax.empty(2), ax.nonfinite])
+@cases(diagonal=[0, 1, -1, 9], vary=[*EDGES, *MOVES, ax.shaped(5, 3), ax.nonfinite])
 def tril(diagonal: int) -> Call:
     return call(torch.tril, X, diagonal)
 
@@ -232,19 +262,21 @@ def triu(diagonal: int) -> Call:
     return call(torch.triu, X, diagonal)
 
 
-_shuffled = [*NHWC, *MOVES, ax.unbatched, ax.empty(0)]
+_shuffled = [ax.channels_last, *MOVES, ax.unbatched, *ax.any_empty]
 
 
-@cases(factor=[2, 3, 1], vary=[*_shuffled, ax.shaped(2, 2, 4, 2, 3), ax.shaped(1, 4, 1, 1)])
+@cases(factor=[2, 3, 1], vary=[*_shuffled, ONE_PIXEL, ax.shaped(2, 2, 4, 2, 3), ax.shaped(1, 4, 1, 1)])
 def pixel_shuffle(factor: int) -> Call:
     return call(F.pixel_shuffle, tensor(2, 2 * factor**2, 2, 3), factor)
 
 
-@cases(factor=[2, 3], vary=[*_shuffled, ax.shaped(2, 2, 1, 4, 6)])
+@cases(factor=[2, 3], vary=[*_shuffled, ONE_CHANNEL, ax.shaped(2, 2, 1, 4, 6)])
 def pixel_unshuffle(factor: int) -> Call:
     return call(F.pixel_unshuffle, tensor(2, 3, 2 * factor, 3 * factor), factor)
 
 
-channel_shuffle = single("channel_shuffle", call(F.channel_shuffle, tensor(2, 6, 4, 5), 3), NHWC)
+channel_shuffle = single(
+    "channel_shuffle", call(F.channel_shuffle, tensor(2, 6, 4, 5), 3), [ax.channels_last, ONE_PIXEL]
+)
 im2col = single("im2col", call(F.unfold, X, 2, padding=1, stride=2), NHWC)
 col2im = single("col2im", call(F.fold, tensor(2, 8, 12), (4, 5), 2), [])

@@ -5,7 +5,7 @@ import torch
 from etsuite.cases import axes as ax
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import tensor
-from etsuite.operators._declare import cases, single
+from etsuite.operators._declare import NHWC, cases, single
 
 
 @cases(
@@ -14,7 +14,7 @@ from etsuite.operators._declare import cases, single
     n=[None, 7],
     norm=[None, "ortho", "forward"],
     pairs=False,
-    vary=[ax.channels_last, ax.float64],
+    vary=[*NHWC, ax.float64],
 )
 def rfft(dim: int, n: int | None, norm: str | None) -> Call:
     return call(lambda x, *args: torch.view_as_real(torch.fft.rfft(x, *args)), tensor(2, 3, 4, 8), n, dim, norm)

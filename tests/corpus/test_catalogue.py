@@ -11,7 +11,7 @@ from etsuite.cases.case import Case
 from etsuite.operators._smoke import SMOKE
 
 # Expectations and run history are keyed by id. After adding cases, put the new digest here.
-DIGEST = "0fef35121b64c16e"
+DIGEST = "61cd5cadecc8abb7"
 AXES = {
     "layout": ["channels_last"],
     "rank and size": ["rank0", "unbatched", "size1", "empty", "high_rank"],
@@ -77,3 +77,15 @@ def test_the_smoke_tier_reaches_every_family(families: dict[str, list[Case]]) ->
 @pytest.mark.parametrize("axis", AXES)
 def test_the_smoke_tier_touches_every_axis(corpus: dict[str, Case], axis: str) -> None:
     assert set(AXES[axis]) - {tag for name in SMOKE for tag in corpus[name].tags} == set()
+
+
+@pytest.mark.parametrize("tags", [{"channels_last"}, {"channels_last", "size1"}], ids=["alone", "with_size_1"])
+def test_channels_last_meets_every_operator_that_is_tried_at_rank_4(families: dict[str, list[Case]], tags) -> None:
+    cases = [case for family, found in families.items() if family not in ("chains", "graphs") for case in found]
+    plain = {case.id.partition("[")[0]: case for case in reversed(cases)}
+    rank4 = [
+        c for c in plain.values() if any(len(t.shape) == 4 and t.role == "input" for t in c.build.__self__.tensors)
+    ]
+    met = {case.ops for case in cases if tags <= case.tags}
+    assert len(rank4) > 200
+    assert [case.id for case in rank4 if not any(case.ops[0] in ops for ops in met)] == []
