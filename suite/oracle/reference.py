@@ -11,6 +11,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from etsuite.oracle.floats import typical
 from etsuite.oracle.replay import Outputs, Replay, fresh, is_float, op_name
 
 _JITTER = 2.0**-30  # far above float64's noise, and too small to step over a discontinuity by chance
@@ -81,6 +82,8 @@ class Reference:
                 for at, (a, b) in enumerate(zip(first.values, second.values, strict=True)):
                     if is_float(a) and a.shape == b.shape:
                         slope = ((b - a).abs() / _JITTER).nan_to_num(0.0, 0.0, 0.0)
+                        if self.is_large:  # in one draw, many elements hardly move by mere chance
+                            slope = slope.clamp(min=typical(slope))
                         row[at] = slope if (known := row[at]) is None else torch.maximum(known, slope)
         return slopes
 

@@ -58,6 +58,15 @@ def test_the_limit_grows_with_a_very_long_sum_but_not_in_half_precision(oracle):
     assert verdict(half, F.linear(x, w) * 1.02) != "pass"
 
 
+def test_a_large_model_that_amplifies_rounding_passes_in_every_element(oracle):
+    x, w = torch.randn(1, 64) + 300, torch.randn(4000, 64)
+    w -= w.mean(1, keepdim=True)  # the offset cancels, and its rounding errors stay
+    judge = oracle(lambda m, x, w: F.linear(x, w), x, w)
+    a_few_roundings_off = x.double() * (1 + 16 * torch.finfo(torch.float32).eps * torch.randn(64).sign())
+    assert verdict(judge, F.linear(a_few_roundings_off, w.double()).float()) == "pass"
+    assert verdict(judge, F.linear(x, w) * 1.01) != "pass"
+
+
 @pytest.mark.parametrize("share", [0.05, 0.5, 0.9])
 def test_a_fill_value_does_not_widen_the_bound_of_the_rest(oracle, share):
     x, mask = torch.randn(20, 20), torch.rand(20, 20) < share
