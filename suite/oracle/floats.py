@@ -8,13 +8,17 @@ from etsuite.oracle.finding import Finding, element, rms, special_values
 
 LIMIT = 100.0  # units of error, in float32 and float64
 HALF_LIMIT = 4.0  # in float16 and bfloat16
-_LONG_SUM = 1024  # terms, beyond which the limit grows
+_LONG_SUM = 1024  # terms that the limit allows for as it stands
 _RIGHT_FUNCTION = 0.01  # an error under this share of the value is `imprecise`, not `mismatch`
 
 
-def limit_for(dtype: torch.dtype, terms: int = 0) -> float:
-    """A running sum rounds once for each of its `terms`. Not so in half precision, where sums belong in float32."""
-    return LIMIT * math.sqrt(max(1.0, terms / _LONG_SUM)) if torch.finfo(dtype).bits >= 32 else HALF_LIMIT
+def limit_for(dtype: torch.dtype) -> float:
+    return LIMIT if torch.finfo(dtype).bits >= 32 else HALF_LIMIT
+
+
+def roundings(dtype: torch.dtype, terms: int) -> float:
+    """A running sum rounds at each of its `terms`. Not so in half precision, where sums belong in float32."""
+    return math.sqrt(max(1.0, terms / _LONG_SUM)) if torch.finfo(dtype).bits >= 32 else 1.0
 
 
 def typical(values: torch.Tensor) -> float:
@@ -42,14 +46,15 @@ def judge_float(
     native = torch.where(~native.isfinite() & exact.isinf() & (actual == exact), actual, native)
     if (specials := special_values(actual, native)).verdict != "pass":
         return specials
-    info, limit = torch.finfo(dtype), limit_for(dtype, terms)
+    info, limit = torch.finfo(dtype), limit_for(dtype)
     finite = native.isfinite()
     actual, native = (torch.where(finite, t.double(), 0.0) for t in (actual, native))
     exact = torch.where(finite & exact.isfinite(), exact.double(), native)
     # The smaller of the two: where they disagree grossly, the larger must not set the scale.
     size = torch.minimum(exact.abs(), native.abs())
     size = size.clamp(min=typical(size))
-    unit = info.eps * (size if slope is None else torch.maximum(size, slope))
+    summed = roundings(dtype, terms) * size
+    unit = info.eps * (summed if slope is None else torch.maximum(summed, slope))
     own = (native - exact).abs()
     unit = torch.maximum(unit, torch.where(own <= math.sqrt(limit) * unit, own, 0.0))
     bound = (limit * unit).clamp(min=info.tiny)  # flushing subnormals to zero is allowed

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from etsuite.oracle.floats import limit_for, typical
+from etsuite.oracle.floats import limit_for, roundings, typical
 from etsuite.oracle.quantized import DB_PER_BIT
 from etsuite.oracle.replay import is_float
 from etsuite.pipeline.trial import Trial
@@ -74,7 +74,7 @@ def check_source(path: Path, result: Result) -> str:
             if 0 < peak <= atol:
                 bias += _BIAS.format(at=at, limit=abs(float(error.mean())) / margin)
         else:
-            bound = limit_for(saved["dtype"], saved["terms"]) * torch.finfo(saved["dtype"]).eps
+            bound = limit_for(dtype := saved["dtype"]) * roundings(dtype, saved["terms"]) * torch.finfo(dtype).eps
             seen = float((error.abs() / (wanted.abs() + (scale or 1.0))).max()) if peak else 0.0
             rtol = max(seen / margin, bound / 2) if margin > 1 else math.sqrt(bound)
             tolerances.append({"rtol": rtol, "atol": rtol * (scale or 1.0)})

@@ -46,7 +46,7 @@ def test_a_correct_long_sum_in_another_order_passes_and_a_small_gain_does_not(or
     assert verdict(judge, x @ w * 1.03) == "mismatch"
 
 
-def test_the_limit_grows_with_a_very_long_sum_but_not_in_half_precision(oracle):
+def test_the_bound_grows_with_a_very_long_sum_but_not_in_half_precision(oracle):
     x, w = torch.randn(1, 2**17), torch.randn(64, 2**17)
     judge = oracle(lambda m, x, w: F.linear(x, w), x, w)
     in_sequence = torch.from_numpy((x * w).numpy().cumsum(1)[None, :, -1])
