@@ -64,7 +64,8 @@ def _mentions(output: str, message: str) -> bool:
     lines = output.splitlines()
     texts = (" ".join(lines[at : at + 4]) for at in range(len(lines)))
     ends = (text.partition(mark)[2] for text in texts for mark in (": ", "] "))
-    return message.strip() in lines or any(signature(end).startswith(wanted) for end in ends)
+    verbatim = {message.strip(), message.rpartition(" (")[0]} - {""}
+    return not verbatim.isdisjoint(map(str.strip, lines)) or any(signature(end).startswith(wanted) for end in ends)
 
 
 def _telling(lines: list[str], status: int | None) -> list[str]:
