@@ -186,7 +186,9 @@ def serialize(trial: Trial) -> None:
     try:
         program = trial.edge.to_executorch(ExecutorchBackendConfig(passes=passes))
     except RuntimeError as error:
-        if "Missing out variants" in str(error) and "aten::" in str(error):
+        # One that the backend put in, and left behind, is its fault.
+        own = ("aten::", *("'{}::{}'".format(*op.split(".")) for op in trial.result.ops if "." in op))
+        if "Missing out variants" in str(error) and any(name in str(error) for name in own):
             raise Stop("unsupported", f"no kernel: {error}") from error
         raise
     trial.pte = bytes(program.buffer)

@@ -118,6 +118,19 @@ def test_limits_missing_kernels_and_missing_data_are_unsupported(run_case, modul
     assert run_case("portable", offline).verdict == "unsupported"
 
 
+def test_a_custom_operator_without_a_kernel_is_unsupported(run_case, module):
+    def build():
+        @torch.library.custom_op("etsuite_tests::twice", mutates_args=())
+        def twice(x: torch.Tensor) -> torch.Tensor:
+            return x * 2
+
+        twice.register_fake(torch.empty_like)
+        return module(lambda m, x: twice(x)), torch.rand(3) + 1
+
+    result = run_case("portable", build)
+    assert result.verdict == "unsupported" and "etsuite_tests::twice" in result.message
+
+
 def test_a_program_that_nothing_can_run_is_lowered(run_case, changed):
     result = run_case(changed("xnnpack", serialize=False), linear)
     assert (result.verdict, result.evidence, result.snr_db) == ("lowered", "none", None)
