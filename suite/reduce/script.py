@@ -81,7 +81,9 @@ class ScriptWriter:
             lines.insert(0, f"faulthandler.dump_traceback_later({self.timeout:g}, exit=True)")
         if flow.quantize:
             body = [f"for sample in {'calibration' if sketch.calibration else 'samples'}():", "    module(*sample)"]
-            body += [f"module.{name}.copy_(Model().{name})" for name in sketch.trace.state]
+            if sketch.trace.state:  # not by its names, which a quantizer may change
+                own = '(b, b.clone()) for name, b in module.named_buffers() if "activation_post_process" not in name'
+                body = [f"state = [{own}]", *body, "for buffer, initial in state:", "    buffer.copy_(initial)"]
             head.append("@torch.no_grad()\ndef calibrate(module):\n" + textwrap.indent("\n".join(body), " " * 4))
             lines.append("quantized = quantize(program.module(check_guards=False), calibrate)")
             lines += [f"program = {export.format('quantized')}"] * self._reaches("export")

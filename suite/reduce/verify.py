@@ -1,6 +1,7 @@
 """Runs a script where etsuite cannot be imported, to see that it fails as the case does."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -61,7 +62,7 @@ def _mentions(output: str, message: str) -> bool:
     """The root cause may be a line of the runtime's log, or an exception anywhere in a chain."""
     cause = signature(message.partition(": ")[2] or message)[:40].rpartition(" (")
     wanted = cause[0] if len(cause[0]) > 10 else "".join(cause)
-    lines = output.splitlines()
+    lines = re.sub(r"(?s)\nRepro command:.*?Stderr:", "", output).splitlines()  # as `root_cause` leaves it out
     texts = (" ".join(lines[at : at + 4]) for at in range(len(lines)))
     ends = (text.partition(mark)[2] for text in texts for mark in (": ", "] "))
     verbatim = {message.strip(), message.rpartition(" (")[0]} - {""}
