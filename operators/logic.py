@@ -96,7 +96,8 @@ where = single(
     [
         *(ax.channels_last, ax.first_channels_last, ax.second_channels_last, ax.float16, ax.other_float, ax.boolean),
         *(LARGE_INT32, LARGE_INT64, ax.mixed(i32, f32), ax.nonfinite, ax.rank0, ax.rank7),
-        *(*THIN, ax.any_empty, ax.dynamic_batch, ax.first_constant, ax.last_constant),
+        *THIN,
+        *(ax.any_empty, ax.dynamic_batch, ax.first_constant, ax.last_constant),
     ],
 )
 where_forms = forms(
