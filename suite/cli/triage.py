@@ -1,7 +1,6 @@
 """The commands that work on stored runs. Each imports what it needs, so that `etsuite --help` stays quick."""
 
 import enum
-import gc
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -195,7 +194,6 @@ def _load(folder: Path, lean: bool = True) -> "Run":
     from etsuite.reports.store import load_run
 
     run = load_run(folder, lean=lean)
-    gc.freeze()  # the results live until the command ends, so no collection need scan them
     _warn(run.warnings)
     return run
 
