@@ -1,12 +1,13 @@
 """Reads the quantize and dequantize nodes of a graph."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
 
-from etsuite.oracle.replay import op_name, producer
+from etsuite.oracle.replay import branch_of, op_name, producer
 from etsuite.reports.record import QuantParams
 
 _FUSED = ("aten.relu", "aten.hardtanh", "aten.clamp", "aten.batch_norm")
@@ -50,11 +51,20 @@ class Lineage:
 def lineages(graph: fx.Graph) -> dict[fx.Node, Lineage]:
     found: dict[fx.Node, Lineage] = {}
     for node in graph.nodes:
-        sources = [found[source] for source in node.all_input_nodes]
-        widths = [source.bits for source in sources if source.bits] + ([_bits(node)] if is_dequantize(node) else [])
-        roundings = max((source.roundings for source in sources), default=0) + is_dequantize(node)
-        found[node] = Lineage(min(widths, default=None), roundings)
+        before = _worst(found[source] for source in node.all_input_nodes)
+        if is_dequantize(node):
+            own = Lineage(_bits(node), 1)
+        else:
+            branches = [branch.graph for source in node.all_input_nodes if (branch := branch_of(source))]
+            own = _worst(lineages(branch)[branch.output_node()] for branch in branches)
+        found[node] = Lineage(_worst([before, own]).bits, before.roundings + own.roundings)
     return found
+
+
+def _worst(given: Iterable[Lineage]) -> Lineage:
+    given = list(given)
+    bits = min((lineage.bits for lineage in given if lineage.bits), default=None)
+    return Lineage(bits, max((lineage.roundings for lineage in given), default=0))
 
 
 def quantized_nodes(graph: fx.Graph) -> set[fx.Node]:
@@ -69,7 +79,9 @@ def quantized_nodes(graph: fx.Graph) -> set[fx.Node]:
 
     found: set[fx.Node] = set()
     for node in graph.nodes:
-        if op_name(node) and not is_qdq(node):
+        if branch := branch_of(node):
+            found |= quantized_nodes(branch.graph)
+        elif op_name(node) and not is_qdq(node):
             inputs = node.all_input_nodes
             weighted = any(is_dequantize(source) and not static_params(source) for source in inputs[1:])
             fed = any(is_dequantize(source) or source in found for source in inputs)

@@ -30,6 +30,21 @@ def fresh(tree: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), tree)
 
 
+def branch_of(node: fx.Node) -> fx.GraphModule | None:
+    """The graph that a node hands to `cond` or to a loop."""
+    held = getattr(node.graph.owning_module, str(node.target), None) if node.op == "get_attr" else None
+    return held if isinstance(held, fx.GraphModule) else None
+
+
+def _snapshot(module: fx.GraphModule) -> fx.GraphModule:
+    """With its branches, which quantizers edit in place."""
+    copied = fx.GraphModule(module, copy.deepcopy(module.graph))
+    for node in copied.graph.nodes:
+        if branch := branch_of(node):
+            setattr(copied, node.target, _snapshot(branch))
+    return copied
+
+
 @dataclass
 class Outputs:
     """What one call gave."""
@@ -42,8 +57,8 @@ class Replay:
     """A snapshot of a program, which later passes over that program cannot change."""
 
     def __init__(self, program: ExportedProgram) -> None:
-        self.module = program.graph_module
-        self.graph: fx.Graph = copy.deepcopy(program.graph)
+        self.module = _snapshot(program.graph_module)
+        self.graph: fx.Graph = self.module.graph
         self._inputs = [(spec.kind, spec.target) for spec in program.graph_signature.input_specs]
         self._outputs = [(spec.kind, spec.target) for spec in program.graph_signature.output_specs]
         stored = {**program.constants, **program.state_dict}

@@ -3,11 +3,13 @@
 import contextlib
 import dataclasses
 import hashlib
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir.error import InternalError
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from executorch.runtime import Runtime
 from torch.export import ExportedProgram
@@ -134,7 +136,7 @@ def after_export(trial: Trial) -> None:
     replay, result = Replay(trial.program), trial.result
     trial.quantized_reference = QuantizedReference(replay, trial.reference.samples)
     result.quantized_ops = len(qdq.quantized_nodes(replay.graph))
-    result.float_ops = len(operators.computing(replay.graph.nodes)) - result.quantized_ops
+    result.float_ops = len(operators.computing(operators.nodes_of(replay.graph, replay.module))) - result.quantized_ops
     result.output_quant = trial.quantized_reference.params
     users = [next(iter(node.users), None) for node in quantized_io.input_nodes(trial.program)]
     result.input_quant = [qdq.static_params(user) for user in users]
@@ -185,6 +187,10 @@ def serialize(trial: Trial) -> None:
     passes = [InitializedMutableBufferPass(state)] if state else []
     try:
         program = trial.edge.to_executorch(ExecutorchBackendConfig(passes=passes))
+    except InternalError as error:
+        if absent_loop := re.search(r"Unsupported control flow operator: (\w+)", str(error)):
+            raise Stop("unsupported", f"no kernel for {absent_loop[1]}") from error
+        raise
     except RuntimeError as error:
         # One that the backend put in, and left behind, is its fault.
         own = ("aten::", *("'{}::{}'".format(*op.split(".")) for op in trial.result.ops if "." in op))
