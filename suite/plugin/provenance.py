@@ -4,7 +4,9 @@ import contextlib
 import importlib.metadata
 import os
 import platform
+import re
 from collections.abc import Iterable
+from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -17,8 +19,17 @@ def host() -> dict[str, str]:
         "name": platform.node(),
         "system": platform.platform(),
         "machine": platform.machine(),
+        "cpu": _processor(),
         "cpus": str(os.cpu_count()),
     }
+
+
+def _processor() -> str:
+    """Backends choose their kernels by it. On Linux, `platform.processor` gives only the architecture."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"(?m)^model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor()
 
 
 def packages(flows: Iterable[TestFlow]) -> dict[str, str]:
