@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.utils import _pytree as pytree
 
 from etsuite.oracle.replay import fresh
@@ -19,7 +19,6 @@ from etsuite.reduce.sketch import Branch, Constant, Named, Ref, Sketch, Step, Va
 
 _RESERVED = {*keyword.kwlist, *dir(builtins), *dir(torch.nn.Module()), "self", "aten", "torch", "operator", "math"}
 _RESERVED |= {"inf", "nan"}
-_KINDS: dict[InputKind, Any] = {InputKind.PARAMETER: "parameter", InputKind.BUFFER: "buffer"}
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 
@@ -33,7 +32,7 @@ def save_sketch(path: Path, trial: Trial) -> None:
             inputs.append(reader.name(node, node.name))
         elif node.users:
             target = spec.target or ""
-            constants[reader.name(node, target)] = Constant(fresh(stored[target]), _KINDS.get(spec.kind, "attribute"))
+            constants[reader.name(node, target)] = Constant(fresh(stored[target]), _kind(spec, stored[target]))
     steps, returned = reader.steps(program.graph_module)
     kinds = [spec.kind for spec in program.graph_signature.output_specs]
     outputs = tuple(value for value, kind in zip(returned, kinds, strict=True) if kind == OutputKind.USER_OUTPUT)
@@ -48,6 +47,15 @@ def save_sketch(path: Path, trial: Trial) -> None:
 def save_samples(path: Path, trial: Trial) -> None:
     """A stage that follows a flow's own `quantize`, which may have changed the inputs."""
     path.write_bytes(pickle.dumps((trial.subject.samples, trial.subject.calibration)))
+
+
+def _kind(spec: InputSpec, value: torch.Tensor) -> Any:
+    """How the model holds a constant, which a backend's passes may tell apart."""
+    if spec.kind == InputKind.PARAMETER:
+        return "parameter" if value.requires_grad else "frozen"
+    if spec.kind == InputKind.BUFFER:
+        return "buffer" if spec.persistent else "unsaved"
+    return "attribute"
 
 
 class _Reader:

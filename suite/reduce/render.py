@@ -16,8 +16,10 @@ from etsuite.reduce.tensors import INLINE_ELEMENTS, noise
 TensorText = Callable[[str, torch.Tensor], str]
 _WIDTH = 110
 _HOLDERS = {
-    "parameter": "self.{name} = torch.nn.Parameter({value}, requires_grad={floating})",
+    "parameter": "self.{name} = torch.nn.Parameter({value})",
+    "frozen": "self.{name} = torch.nn.Parameter({value}, requires_grad=False)",
     "buffer": 'self.register_buffer("{name}", {value})',
+    "unsaved": 'self.register_buffer("{name}", {value}, persistent=False)',
     "attribute": "self.{name} = {value}",
 }
 
@@ -36,9 +38,8 @@ def model_source(sketch: Sketch, tensor_text: TensorText) -> str:
     if sketch.constants:
         lines += ["    def __init__(self):", "        super().__init__()"]
         for name, constant in sketch.constants.items():
-            value, floating = tensor_text(name, constant.value), constant.value.is_floating_point()
-            text = _HOLDERS[constant.kind].format(name=name, value=value, floating=floating)
-            lines.append(textwrap.indent(text.replace(", requires_grad=True", ""), " " * 8))
+            text = _HOLDERS[constant.kind].format(name=name, value=tensor_text(name, constant.value))
+            lines.append(textwrap.indent(text, " " * 8))
         lines.append("")
     return "\n".join([*lines, textwrap.indent(forward_source(sketch), " " * 4)]) + "\n"
 

@@ -69,7 +69,7 @@ class Branch:
 @dataclass(frozen=True)
 class Constant:
     value: torch.Tensor
-    kind: Literal["parameter", "buffer", "attribute"] = "buffer"
+    kind: Literal["parameter", "frozen", "buffer", "unsaved", "attribute"] = "buffer"
 
 
 @dataclass(frozen=True)

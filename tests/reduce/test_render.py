@@ -52,3 +52,18 @@ def test_the_printed_model_exports_and_computes_the_same(sketch_of, function):
 def test_any_name_of_a_weight_becomes_a_variable(sketch_of, name):
     sketch = sketch_of(lambda m, x: x + getattr(m, name), torch.ones(2), **{name: torch.tensor([1.0, 2.0])})
     assert build_subject(sketch).module(torch.ones(2))[0].tolist() == [2.0, 3.0]
+
+
+def test_each_constant_is_held_as_the_model_held_it(sketch_of):
+    holder = torch.nn.Module()
+    holder.trained = torch.nn.Parameter(torch.ones(2))
+    holder.frozen = torch.nn.Parameter(torch.ones(2), requires_grad=False)
+    holder.register_buffer("saved", torch.ones(2))
+    holder.register_buffer("unsaved", torch.ones(2), persistent=False)
+    holder.plain = torch.ones(2)
+    names = ("trained", "frozen", "saved", "unsaved", "plain")
+    sketch = sketch_of(lambda m, x: x + sum(getattr(m.h, name) for name in names), torch.ones(2), h=holder)
+    model = build_subject(sketch).module
+    assert {name: p.requires_grad for name, p in model.named_parameters()} == {"h_trained": True, "h_frozen": False}
+    assert set(dict(model.named_buffers())) == {"h_saved", "h_unsaved"}
+    assert set(model.state_dict()) == {"h_trained", "h_frozen", "h_saved"}
