@@ -1,8 +1,26 @@
-"""Joins calls into one, each taking the result of the one before."""
+"""The parts of a case of several operators."""
 
 from typing import Any
 
+from torch import Tensor
+
 from etsuite.cases.calls import Call, call
+
+CONV, PAD = "conv2d convolution", "constant_pad_nd pad"
+
+
+def step(ops: str, function: Any, *args: Any, **kwargs: Any) -> Call:
+    """A call that is about the operators named in `ops`."""
+    return call(function, *args, **kwargs).about(*ops.split())
+
+
+def fork(x: Tensor, producer: Any, first: Any, second: Any) -> tuple[Tensor, Tensor]:
+    y = producer(x)
+    return first(y), second(y)
+
+
+def same(y: Tensor) -> Tensor:
+    return y
 
 
 def chain(*steps: Call) -> Call:
@@ -12,8 +30,12 @@ def chain(*steps: Call) -> Call:
     return joined.tagged("chain", *(tag for step in steps for tag in step.extra_tags))
 
 
-def _run(*steps: Any) -> Any:
-    result = None
+def apply(step: Call, value: Tensor) -> Any:
+    """A step that has no operands, on `value`."""
+    return _run((step.function, step.args, step.kwargs), result=value)
+
+
+def _run(*steps: Any, result: Any = None) -> Any:
     for function, args, kwargs in steps:
         result = function(*[_fill(arg, result) for arg in args], **kwargs)
     return result

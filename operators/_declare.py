@@ -28,18 +28,27 @@ def empty(*dims: int) -> list[Axis]:
     return [ax.empty(dim) for dim in dims]
 
 
-def cases(*, op: Ops = (), name: str | None = None, **options: Any) -> Callable[[Callable[..., Call | None]], Cases]:
-    """`op` defaults to the name."""
+def cases(
+    *, op: Ops | None = (), name: str | None = None, **options: Any
+) -> Callable[[Callable[..., Call | None]], Cases]:
+    """`op` defaults to the name. It is None where each call names its own operators."""
 
     def decorate(function: Callable[..., Call | None]) -> Cases:
         stem = name or function.__name__.strip("_")
-        return declare.cases(op=op or stem, name=stem, smoke=SMOKE, **options)(function)
+        return declare.cases(op=() if op is None else op or stem, name=stem, smoke=SMOKE, **options)(function)
 
     return decorate
 
 
 def forms(
-    name: str, op: Ops = (), /, *, vary: Vary = (), cross: Sequence[Axis] = (), tags: Sequence[str] = (), **calls: Call
+    name: str,
+    op: Ops | None = (),
+    /,
+    *,
+    vary: Vary = (),
+    cross: Sequence[Axis] = (),
+    tags: Sequence[str] = (),
+    **calls: Call,
 ) -> Cases:
     """One case for each labelled call. The axes in `vary` act on the first, those in `cross` on all."""
     return cases(op=op, name=name, vary=vary, cross=cross, tags=tags, form=calls)(lambda form: form)

@@ -106,5 +106,9 @@ _LABELS = {
     "state": "accumulate",
     "kv_cache": "index_put",
     "signature": "nested_outputs",
+    "held": "batch_norm-as_buffers",
+    "twice": "hardtanh_after_linear",
+    "two_moves": "select-flatten",
+    "cond": "elementwise",
 }
 SMOKE = frozenset(f"{name}[{label}]" for name, labels in _LABELS.items() for label in labels.split())

@@ -8,22 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etsuite.cases import axes as ax
-from etsuite.cases.calls import Call, call
+from etsuite.cases.calls import Call
 from etsuite.cases.case import Cases
 from etsuite.cases.operands import constant, index, layer, mask, tensor, weight
 from etsuite.cases.values import between, positive
-from etsuite.operators._chain import chain
+from etsuite.operators._chain import CONV, PAD, chain, step
 from etsuite.operators._declare import cases
 
 OUT = (2, 4, 5, 6)  # what every rank-4 producer gives
 
 
-def step(op: str, function: Any, *args: Any, **kwargs: Any) -> Call:
-    return call(function, *args, **kwargs).about(*op.split())
-
-
 def _conv(*args: Any, **options: Any) -> Call:
-    return step("conv2d convolution", layer(nn.Conv2d, *args, **options), ...)
+    return step(CONV, layer(nn.Conv2d, *args, **options), ...)
 
 
 relu = step("relu", torch.relu, ...)
@@ -45,7 +41,7 @@ COMMON: dict[str, Sequence[Call]] = {
     "flatten": [step("flatten view", torch.flatten, ..., 1)],
     "permute": [step("permute", torch.permute, ..., (0, 2, 3, 1))],
     "slice": [step("slice", lambda y: y[:, 1:3, :, 2:], ...)],
-    "pad": [step("constant_pad_nd pad", F.pad, ..., (1, 0, 0, 2, 1, 0), value=0.5)],
+    "pad": [step(PAD, F.pad, ..., (1, 0, 0, 2, 1, 0), value=0.5)],
     "relu_cat": [relu, step("cat", torch.cat, [tensor(*OUT), ...], 1)],
     "conv2d": [_conv(4, 3, 2)],
 }
@@ -107,7 +103,7 @@ MORE: dict[str, Sequence[Call]] = {
     "cat_rows_constant": [step("cat", torch.cat, [constant(2, 4, 1, 6), ...], -2)],
     "relu_first_in_cat": [relu, step("cat", torch.cat, [..., tensor(*OUT, values=_wider)], 1)],
     "relu_stack": [relu, step("stack", torch.stack, [tensor(*OUT), ...], 1)],
-    "relu_pad_negative": [relu, step("constant_pad_nd pad", F.pad, ..., (1, 1), value=-1.0)],
+    "relu_pad_negative": [relu, step(PAD, F.pad, ..., (1, 1), value=-1.0)],
     "relu_minimum": [relu, step("minimum", torch.minimum, tensor(*OUT), ...)],
     "relu_where": [relu, step("where", torch.where, mask(*OUT), tensor(*OUT), ...)],
     "relu_max_pool2d": [relu, step("max_pool2d", F.max_pool2d, ..., 2)],
@@ -140,21 +136,20 @@ def _some(*labels: str) -> dict[str, Sequence[Call]]:
     return {label: (COMMON | MORE)[label] for label in labels}
 
 
-_CONV = "conv2d convolution"
 _FUSED = _some("batch_norm_relu", "batch_norm_no_affine", "clamp_negative")
-_plain = _from(_CONV, nn.Conv2d, (2, 3, 5, 6), 3, 4, 3, padding=1)
+_plain = _from(CONV, nn.Conv2d, (2, 3, 5, 6), 3, 4, 3, padding=1)
 conv2d = after("conv2d", _plain, COMMON, cross=[ax.channels_last], vary=[ax.float16, ax.dynamic_batch])
 conv2d_more = after("conv2d", _plain, MORE)
 conv2d_no_bias = after(
     "conv2d_no_bias",
-    _from(_CONV, nn.Conv2d, (2, 3, 5, 6), 3, 4, 1, bias=False),
+    _from(CONV, nn.Conv2d, (2, 3, 5, 6), 3, 4, 1, bias=False),
     _some("batch_norm", "batch_norm_no_affine", "batch_norm_twice"),
     vary=[ax.float16, ax.dynamic_batch, ax.all_channels_last],
 )
-grouped = after("grouped_conv2d", _from(_CONV, nn.Conv2d, (2, 6, 6, 7), 6, 4, 2, groups=2), COMMON | _FUSED)
+grouped = after("grouped_conv2d", _from(CONV, nn.Conv2d, (2, 6, 6, 7), 6, 4, 2, groups=2), COMMON | _FUSED)
 depthwise = after(
     "depthwise_conv2d",
-    _from(_CONV, nn.Conv2d, (2, 2, 5, 6), 2, 4, 3, padding=1, groups=2),
+    _from(CONV, nn.Conv2d, (2, 2, 5, 6), 2, 4, 3, padding=1, groups=2),
     _some("relu", "batch_norm", "hardtanh", "relu_cat", "conv2d", "add_last_dim"),
 )
 _TRANSPOSED = "conv_transpose2d convolution"
@@ -213,6 +208,11 @@ LOW_RANK: dict[str, Sequence[Call]] = {
 }
 linear_rank3 = after("linear_rank3", _from("linear", nn.Linear, (2, 4, 6), 6, 4), LOW_RANK, vary=[ax.dynamic_batch])
 linear_rank2 = after("linear_rank2", _from("linear", nn.Linear, (4, 6), 6, 4), LOW_RANK, vary=[ax.float16])
+norm1d = after(
+    "batch_norm1d",
+    _from("batch_norm", nn.BatchNorm1d, (2, 4, 6), 4),
+    {"conv1d": [step("conv1d convolution", layer(nn.Conv1d, 4, 3, 3), ...)], "relu": [relu]},
+)
 linear_no_bias = after("linear_no_bias", _from("linear", nn.Linear, (4, 6), 6, 4, False), {"batch_norm": [_norm1d]})
 conv1d = after("conv1d", _from("conv1d convolution", nn.Conv1d, (2, 3, 6), 3, 4, 3), LOW_RANK)
 conv_transpose1d = after(
@@ -227,19 +227,18 @@ conv3d = after(
 )
 cube = after(
     "conv2d_cube",
-    _from(_CONV, nn.Conv2d, (4, 3, 4, 4), 3, 4, 1),
+    _from(CONV, nn.Conv2d, (4, 3, 4, 4), 3, 4, 1),
     {label: LOW_RANK[label] for label in ("add_last_dim", "mul_column", "layer_norm", "linear", "transpose", "prelu")},
 )
 
 _x = tensor(*OUT)
-_PAD = "constant_pad_nd pad"
 # What a backend may fold into the operator that follows.
 BEFORE = {
-    "pad": step(_PAD, F.pad, _x, (1, 2, 0, 1)),
-    "pad_value": step(_PAD, F.pad, _x, (1, 1, 1, 1), value=1.5),
-    "pad_cropping": step(_PAD, F.pad, _x, (-1, 1, 1, -1)),
-    "pad_channels": step(_PAD, F.pad, tensor(2, 3, 5, 6), (1, 1, 0, 0, 0, 1)),
-    "pad_negative_input": step(_PAD, F.pad, tensor(*OUT, values=between(-4, -0.5)), (1, 1, 1, 1)),
+    "pad": step(PAD, F.pad, _x, (1, 2, 0, 1)),
+    "pad_value": step(PAD, F.pad, _x, (1, 1, 1, 1), value=1.5),
+    "pad_cropping": step(PAD, F.pad, _x, (-1, 1, 1, -1)),
+    "pad_channels": step(PAD, F.pad, tensor(2, 3, 5, 6), (1, 1, 0, 0, 0, 1)),
+    "pad_negative_input": step(PAD, F.pad, tensor(*OUT, values=between(-4, -0.5)), (1, 1, 1, 1)),
     "permute": step("permute", torch.permute, tensor(2, 5, 6, 4), (0, 3, 1, 2)),
     "view": step("view", Tensor.view, tensor(2, 120), *OUT),
     "slice": step("slice", lambda x: x[:, 1:, 1:], tensor(2, 5, 6, 6)),

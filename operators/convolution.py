@@ -79,6 +79,7 @@ conv2d_forms = forms(
     stride_past_kernel=_conv2d((1, 3, 9, 8), 4, 1, stride=3),
     padding_past_kernel=_conv2d((1, 3, 4, 5), 4, 2, padding=3),
     stride_leaves_padding_unused=_conv2d((1, 3, 7, 6), 4, 3, stride=4, padding=2),
+    only_padding_in_reach=_conv2d((2, 3, 1, 5), 4, 1, stride=3, padding=(1, 0)),
     kernel_past_input=_conv2d((2, 3, 2, 2), 4, 5, padding=2),
     one_output_per_group=_conv2d((1, 6, 5, 5), 3, 3, groups=3),
     valid=_conv2d((1, 3, 5, 6), 4, 3, padding="valid"),
@@ -173,6 +174,7 @@ conv_transpose2d_forms = forms(
     depth_multiplier=call(layer(nn.ConvTranspose2d, 4, 8, 3, 2, 1, 1, groups=4), tensor(2, 4, 3, 5)),
     same_channels=call(layer(nn.ConvTranspose2d, 4, 4, 3, stride=2), tensor(1, 4, 3, 5)),
     padding_past_kernel=call(layer(nn.ConvTranspose2d, 3, 4, 2, stride=2, padding=2), tensor(1, 3, 5, 6)),
+    output_padding_past_stride=call(layer(nn.ConvTranspose2d, 3, 4, 2, 1, 0, 1, dilation=2), tensor(1, 3, 5, 6)),
     weight_as_input=call(F.conv_transpose2d, tensor(2, 3, 4, 5), tensor(3, 4, 2, 2), stride=2),
     one_element_lists=call(F.conv_transpose2d, tensor(2, 3, 4, 5), weight(3, 4, 3, 3), None, [2], [1], [1]),
 )

@@ -39,6 +39,7 @@ max_pool2d_forms = forms(
     uneven_padding=call(F.max_pool2d, X, 3, 2, (1, 0)),
     uneven_dilation=call(F.max_pool2d, X, 2, 1, 0, (1, 3)),
     ceil_mode_drops_last_window=call(F.max_pool2d, tensor(1, 2, 5, 5), 2, 2, 1, ceil_mode=True),
+    ceil_mode_one_dim_dilated=call(F.max_pool2d, X, 3, (1, 3), 0, (2, 1), True),
     ceil_mode_kernel_past_input=call(F.max_pool2d, tensor(2, 3, 2, 2), 3, 2, ceil_mode=True),
 )
 
@@ -108,6 +109,7 @@ avg_pool2d_forms = forms(
     stride_past_kernel=call(F.avg_pool2d, X, 2, 4),
     uneven_padding=call(F.avg_pool2d, X, 3, 2, (1, 0), count_include_pad=False),
     ceil_mode_excluding_pad=call(F.avg_pool2d, X, 3, 2, 1, True, False),
+    ceil_mode_stride_past_kernel=call(F.avg_pool2d, tensor(2, 3, 6, 4), (1, 3), (3, 1), 0, True, False),
     ceil_mode_unpadded=call(F.avg_pool2d, X, 3, 2, 0, True, False),
     ceil_mode_drops_last_window=call(F.avg_pool2d, tensor(1, 2, 5, 5), 2, 2, 1, ceil_mode=True),
 )

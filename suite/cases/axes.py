@@ -10,7 +10,7 @@ import torch
 from etsuite.cases import values
 from etsuite.cases.calls import Call
 from etsuite.cases.declare import Axis, show_shape
-from etsuite.cases.operands import LayerSpec, TensorSpec, dynamic
+from etsuite.cases.operands import LayerSpec, Role, TensorSpec, dynamic
 from etsuite.cases.values import Domain, between
 
 Size = int | dynamic
@@ -161,10 +161,25 @@ large_int = drawn("large_int", values.large_int)
 
 last_constant = _axis("last_constant", lambda call: _inputs(call)[1:][-1:], lambda _: {"role": "constant"})
 first_constant = _axis("first_constant", lambda call: _inputs(call)[:-1][:1], lambda _: {"role": "constant"})
-weights_as_inputs = _axis(
-    "weights_as_inputs",
-    lambda call: [spec for spec in call.tensors if spec.role in ("weight", "constant")],
-    lambda _: {"role": "input"},
+
+
+def _held(call: Call) -> list[TensorSpec]:
+    return [spec for spec in call.tensors if spec.role not in ("input", "state")]
+
+
+def _held_as(label: str, role: Role) -> Axis:
+    return _axis(label, lambda call: [spec for spec in _held(call) if spec.role != role], lambda _: {"role": role})
+
+
+weights_as_inputs = _held_as("weights_as_inputs", "input")
+as_frozen, as_buffers = _held_as("as_frozen", "frozen"), _held_as("as_buffers", "constant")
+as_unsaved_buffers, as_attributes = _held_as("as_unsaved_buffers", "unsaved"), _held_as("as_attributes", "attribute")
+# A backend that copies a weight's storage, and not its elements, gets these wrong.
+offset_views = _axis("offset_views", _held, lambda _: {"view": "offset"})
+transposed_views = _axis(
+    "transposed_views",
+    lambda call: [spec for spec in _held(call) if len(spec.shape) > 1],
+    lambda _: {"view": "transposed"},
 )
 
 # A tuple is a choice: each operator takes one of it, so that a family shares the cost of the rarer axes.

@@ -159,8 +159,10 @@ def _tags(operand: Operand) -> Iterator[str]:
         return
     shape = operand.shape
     yield from operand.values.tags
-    if operand.role in ("constant", "state"):
-        yield operand.role
+    if operand.role not in ("input", "weight", "frozen"):
+        yield "state" if operand.role == "state" else "constant"
+    if operand.view:
+        yield "view"
     if 0 in shape:
         yield "empty"
     if not shape:
@@ -183,11 +185,15 @@ class _CallModule(nn.Module):
                 self.add_module(name := f"layer{number}", operand.make())
             elif isinstance(operand, scalar_input) or operand.role == "input":
                 continue
-            elif operand.role == "weight":
-                parameter = nn.Parameter(operand.make(), requires_grad=operand.dtype.is_floating_point)
+            elif operand.role in ("weight", "frozen"):
+                trained = operand.role == "weight" and operand.dtype.is_floating_point
+                parameter = nn.Parameter(operand.make(), requires_grad=trained)
                 self.register_parameter(name := f"weight{number}", parameter)
+            elif operand.role == "attribute":
+                setattr(self, name := f"attribute{number}", operand.make())
             else:
-                self.register_buffer(name := f"{operand.role}{number}", operand.make())
+                name = f"{operand.role}{number}"
+                self.register_buffer(name, operand.make(), persistent=operand.role != "unsaved")
             slots[operand] = _Slot(name)
         self.function = source.function
         self.template = _substitute((source.args, source.kwargs), slots.__getitem__)

@@ -14,7 +14,8 @@ from torch import nn
 
 from etsuite.cases.values import Domain, between, exactly, indices, signed, weights
 
-Role = Literal["input", "weight", "constant", "state"]
+# A frozen weight needs no gradient, an unsaved buffer is not in the state dict, and an attribute is a plain tensor.
+Role = Literal["input", "weight", "frozen", "constant", "unsaved", "attribute", "state"]
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class TensorSpec:
     values: Domain
     channels_last: bool = False
     selects: bool = False  # an index or a mask, whose dtype is no axis of the case
+    view: Literal["transposed", "offset"] | None = None  # how it lies in its storage, if not plainly
 
     def __post_init__(self) -> None:
         for size in self.shape:
@@ -68,6 +70,10 @@ class TensorSpec:
         """A fresh draw. `turn` picks the dynamic sizes: example, lower bound, upper bound, and round again."""
         shape = tuple(size.sizes[turn % 3] if isinstance(size, dynamic) else size for size in self.shape)
         made = self.values.draw(shape, self.dtype)
+        if self.view == "transposed":
+            return made.mT.contiguous().mT
+        if self.view == "offset":
+            return torch.stack([torch.zeros_like(made), made])[1]
         if not self.channels_last:
             return made
         return made.clone(memory_format=torch.channels_last if len(shape) == 4 else torch.channels_last_3d)

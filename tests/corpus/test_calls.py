@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+from etsuite.cases import axes
 from etsuite.cases.calls import Call, call
 from etsuite.cases.operands import constant, dynamic, index, layer, mask, scalar_input, state, tensor, weight
 from etsuite.cases.values import between, exactly, offset
@@ -115,3 +116,21 @@ def test_a_chain_feeds_each_result_to_the_next_step() -> None:
 def test_a_mistake_is_named_where_it_is_made(mistake: Callable[[], object], message: str) -> None:
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
+
+
+def test_the_axes_of_a_constant_change_how_it_is_held_and_not_its_values():
+    def held(axis):
+        torch.manual_seed(0)
+        module = axis.change(call(torch.add, tensor(3, 4), weight(3, 4))).build().module
+        return module, module(torch.zeros(3, 4))
+
+    (frozen, values), (unsaved, _), (plain, _) = map(
+        held, (axes.as_frozen, axes.as_unsaved_buffers, axes.as_attributes)
+    )
+    assert [p.requires_grad for p in frozen.parameters()] == [False]
+    assert (len(list(unsaved.buffers())), unsaved.state_dict()) == (1, {})
+    assert [*plain.parameters(), *plain.buffers()] == []
+    (offset, same), (transposed, also) = map(held, (axes.offset_views, axes.transposed_views))
+    assert next(offset.parameters()).storage_offset() == 12
+    assert next(transposed.parameters()).stride() == (1, 3)
+    assert torch.equal(values, same) and torch.equal(values, also)

@@ -11,7 +11,7 @@ from etsuite.cases.case import Case
 from etsuite.operators._smoke import SMOKE
 
 # Expectations and run history are keyed by id. After adding cases, put the new digest here.
-DIGEST = "61cd5cadecc8abb7"
+DIGEST = "63603cf039068a2a"
 AXES = {
     "layout": ["channels_last"],
     "rank and size": ["rank0", "unbatched", "size1", "empty", "high_rank"],
