@@ -40,15 +40,13 @@ _IN_EAGER = """
 @torch.no_grad()
 def run(edge, pte, samples):
     module = edge.exported_program().module(check_guards=False)
-{replace_delegates}    return [torch.utils._pytree.tree_leaves(module(*sample)) for sample in samples]
-"""
-_REPLACE_DELEGATES = """\
     for graph_module in module.modules():
         if isinstance(graph_module, torch.fx.GraphModule):
             for node in graph_module.graph.nodes:
                 if node.target is torch.ops.higher_order.executorch_call_delegate:
                     node.target = run_delegate
             graph_module.recompile()
+    return [torch.utils._pytree.tree_leaves(module(*sample)) for sample in samples]
 """
 _REFERENCE_MODEL = """
 import os
@@ -128,6 +126,20 @@ def lower(program):
     config = cortex_m_edge_compile_config()
     program = CortexMPassManager(to_edge(program, compile_config=config).exported_program()).transform()
     return EdgeProgramManager(program, compile_config=config)
+
+from etsuite.flows.cortex_m import use_portable_conversions
+
+@torch.no_grad()
+def run(edge, pte, samples):
+    lowered = edge.exported_program()
+    names = [getattr(node.target, "__name__", "") for node in lowered.graph.nodes]
+    if any(name.startswith("cortex_m.") and "quantize_per_tensor" not in name for name in names):
+        module = lowered.module(check_guards=False)
+        return [torch.utils._pytree.tree_leaves(module(*sample)) for sample in samples]
+    use_portable_conversions(lowered.graph_module)
+    program = Runtime.get().load_program(serialize(edge))
+    method = program.load_method("forward")
+    return [method.execute(sample) for sample in samples]
 """
 
 
@@ -148,7 +160,7 @@ def arm(flow: TestFlow) -> str:
         parts.append(
             _REFERENCE_MODEL.format(graph="tosa_graph(delegate)" if through_vela else "delegate.processed_bytes")
         )
-        parts.append(_IN_EAGER.format(replace_delegates=_REPLACE_DELEGATES))
+        parts.append(_IN_EAGER)
     return "\n".join(parts)
 
 
@@ -162,7 +174,7 @@ def int4_weights(flow: TestFlow) -> str:
 
 def cortex_m(flow: TestFlow) -> str:
     # Its own `quantize` stage only changes the inputs' memory format, and the script gets them as they were fed.
-    return "quantize = USUAL\n" + _CORTEX_M + _IN_EAGER.format(replace_delegates="")
+    return "quantize = USUAL\n" + _CORTEX_M
 
 
 def _arm_factories(flow: TestFlow) -> tuple[str, str]:

@@ -85,10 +85,10 @@ def _lower(trial: Trial) -> None:
     trial.edge = EdgeProgramManager(program, compile_config=config)
     credit_own_kernels(trial)
     if not trial.acted:
-        _use_portable_conversions(trial.edge.exported_program().graph_module)
+        use_portable_conversions(trial.edge.exported_program().graph_module)
 
 
-def _use_portable_conversions(module: Any) -> None:
+def use_portable_conversions(module: Any) -> None:
     """With only its quantize and dequantize to its name the backend took nothing, and the .pte can run on the host."""
     from executorch.exir.dialects._ops import ops
 

@@ -112,3 +112,11 @@ def test_a_script_counts_only_if_it_fails_in_the_same_way(tmp_path, text, proble
     failure = Result(case="a", flow="npu", verdict="error", stage="lower", message="ValueError: node add_1 has rank 5")
     (tmp_path / "repro.py").write_text(text)
     assert verify(tmp_path / "repro.py", failure, {}, 60).problem == problem
+
+
+def test_a_cortex_m_script_uses_the_real_runtime_where_the_backend_took_nothing(etsuite, tmp_path):
+    status, said = etsuite(
+        "reduce", "remainder[int32]", "--flow", "cortex_m", "--budget", 0, "--out", tmp_path / "a.py"
+    )
+    assert status == 0, said
+    assert "run without etsuite, and fails in the same way" in said
