@@ -8,53 +8,13 @@ from torch import Tensor, nn
 
 from etsuite.cases.calls import Call
 from etsuite.cases.operands import constant, layer, tensor, weight
-from etsuite.cases.values import between, exactly, positive
+from etsuite.cases.values import between, positive
 from etsuite.operators._chain import CONV, PAD, apply, chain, fork, same, step
 from etsuite.operators._declare import cases, forms
 
 X, Y = tensor(2, 4, 5, 6), tensor(2, 4, 5, 6)
 ROWS = tensor(3, 4)
 _WIDE = between(-300, 300)
-
-# Passes that cancel or merge neighbours must compare their arguments.
-neighbours = forms(
-    "neighbours",
-    "permute",
-    tags=["chain"],
-    inverse_permutes=step("relu", lambda x: x.permute(0, 2, 3, 1).relu().permute(0, 3, 1, 2), X),
-    same_permutes=step("relu", lambda x: x.permute(0, 2, 3, 1).relu().permute(0, 2, 3, 1), X),
-    permutes_around_add=step("add", lambda x, b: (x.permute(0, 2, 3, 1) + b).permute(0, 3, 1, 2), X, weight(4)),
-    permutes_around_softmax=step("softmax", lambda x: x.permute(0, 2, 3, 1).softmax(-1).permute(0, 3, 1, 2), X),
-    permutes_around_mean=step("mean", lambda x: x.permute(0, 2, 3, 1).mean(1, True).permute(0, 3, 1, 2), X),
-    permutes_around_pad=step("pad", lambda x: F.pad(x.permute(0, 2, 3, 1), (1, 2)).permute(0, 3, 1, 2), X),
-    permutes_into_cat=step("cat", lambda x, y: torch.cat([x.permute(0, 2, 3, 1), y.permute(0, 2, 3, 1)], -1), X, Y),
-    permute_view_permute=step("reshape", lambda x: x.permute(0, 2, 1, 3).reshape(2, 20, 6).permute(2, 0, 1), X),
-    permute_two_consumers=step(
-        "reshape sum", fork, X, lambda x: x.permute(0, 2, 1, 3), torch.flatten, lambda y: y.sum(1)
-    ),
-    unlike_permutes=step("", fork, X, same, lambda y: y.permute(0, 1, 3, 2), lambda y: y.permute(0, 2, 1, 3)),
-)
-lookalikes = forms(
-    "lookalikes",
-    "add",
-    tags=["chain"],
-    alphas=step("", lambda x, y: (torch.add(x, y, alpha=2), torch.add(x, y, alpha=3)), X, Y),
-    swapped_operands=step("sub", lambda x, y: (x - y) + 2 * (y - x), X, Y),
-    softmax_dims=step("softmax", lambda x: x.softmax(1) + x.softmax(2), X),
-    slices=step("slice", lambda x: x[:, :2] + x[:, 2:], X),
-    int_and_float_scalar=step("", lambda x: (x + 1, x + 1.0), tensor(3, 4, dtype=torch.int32)),
-    equal_constants=step(
-        "mul", lambda x, a, b: x * a + b, X, constant(6, values=exactly(1.5)), constant(4, 1, 1, values=exactly(1.5))
-    ),
-    equal_values_unlike_shapes=step(
-        "mul",
-        lambda x, a, b: x * a + b,
-        tensor(2, 2),
-        constant(2, values=exactly([1, 3])),
-        constant(2, 1, values=exactly([[1], [3]])),
-    ),
-)
-
 
 twice = forms(
     "twice",

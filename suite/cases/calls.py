@@ -159,8 +159,10 @@ def _tags(operand: Operand) -> Iterator[str]:
         return
     shape = operand.shape
     yield from operand.values.tags
-    if operand.role not in ("input", "weight", "frozen"):
-        yield "state" if operand.role == "state" else "constant"
+    if operand.role in ("constant", "unsaved", "attribute"):
+        yield "constant"
+    if operand.role == "state":
+        yield "state"
     if operand.view:
         yield "view"
     if 0 in shape:
