@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -38,6 +39,9 @@ def environment() -> dict[str, str]:
         "VK_LAYER_PATH": str(deploy / "share/vulkan/explicit_layer.d"),
         "VK_INSTANCE_LAYERS": "VK_LAYER_ML_Graph_Emulation:VK_LAYER_ML_Tensor_Emulation",
         "VK_DRIVER_FILES": str(driver),
+        # Mesa keeps device memory in unlinked files here, and crashes if the folder is missing. With the variable
+        # unset it makes a folder, and of two workers that do so at once, one crashes.
+        "XDG_RUNTIME_DIR": tempfile.gettempdir(),
     }
 
 

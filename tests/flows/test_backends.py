@@ -1,8 +1,10 @@
 """Each backend acts on a case, and says so only when it did."""
 
+import dataclasses
 import os
 
 import pytest
+import torch
 
 from etsuite.flows.openvino import openvino_flow
 
@@ -57,6 +59,20 @@ def test_openvino_executes_int8(run, flow):
 def test_openvino_with_7_bit_weights_does_not_saturate_on_any_cpu(run, flow):
     result = run(openvino_flow("seven", quantize=True, reduce_range=True), "linear")
     assert (result.verdict, result.quantized_ops) == ("pass", 1)
+
+
+@on("arm_vgf_fp")
+def test_vgf_executes_though_the_users_runtime_folder_is_gone(run_case, flow, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path / "gone"))
+    alone = dataclasses.replace(flow, backend="tests/flows:vgf", preload=None)  # a new worker inherits the variable
+    result = run_case(alone, lambda: (torch.nn.ReLU(), (torch.randn(4, 8),)))
+    assert (result.verdict, result.evidence, result.message) == ("pass", "emulator", "")
+
+
+@on("arm_vgf_fp")
+def test_vgf_workers_have_no_runtime_folder_to_race_for(flow, monkeypatch):
+    monkeypatch.delenv("XDG_RUNTIME_DIR", raising=False)
+    assert os.path.isdir(flow.env()["XDG_RUNTIME_DIR"])
 
 
 @on("vulkan_static_int8_per_channel", "webgpu", "coreml")
