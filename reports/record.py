@@ -11,6 +11,7 @@ Verdict = Literal[
     "error", "crash", "timeout", "flaky", "invalid", "not_run",
 ]  # fmt: skip
 Evidence = Literal["runtime", "emulator", "reference", "device", "none"]
+AtFault = Literal["", "case", "export", "quantizer", "backend", "portable kernel", "etsuite"]
 
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 FAILING = frozenset(VERDICTS) - {"pass", "fallback", "lowered", "unsupported"}
@@ -21,6 +22,15 @@ AFTER_QUANTIZING = "already after quantizing,"  # starts the message of a fault 
 class QuantParams(msgspec.Struct, frozen=True):
     scale: float
     zero_point: int
+
+
+class Culprit(msgspec.Struct, frozen=True):
+    """The code that a failure is put down to."""
+
+    name: str  # a pass, a visitor or a function
+    file: str  # from its top-level package on, so that it is the same on every machine: "executorch/exir/memory.py"
+    line: int
+    confirmed: bool  # an experiment showed it. Otherwise it is a suspect, or the place where an error was raised
 
 
 class Result(msgspec.Struct, kw_only=True):
@@ -35,6 +45,14 @@ class Result(msgspec.Struct, kw_only=True):
     known: str = ""  # the baseline's reason, when it did
     baseline: str = ""  # the baseline's verdict for this case, if it has one
     evidence: Evidence = "none"
+    shapes: list[list[list[int] | None]] = []  # for each sample that ran, each input's shape; null for no tensor
+    unchecked: list[str] = []  # what the verdict does not cover, in sentences
+
+    at_fault: AtFault = ""  # empty unless the worker saw whose fault it is; reports infer the rest
+    culprit: Culprit | None = None
+    traceback: str = ""  # of an error as Python prints it, or the Python stack at a crash or a timeout
+    output: int | None = None  # the position of the output that is wrong
+    signal: str = ""  # that ended a crashed process: "SIGSEGV"
 
     about: list[str] = []  # short names of the operators that the case is about: "softmax"
     credited: list[str] = []  # those of `about` that the backend itself took, whole
@@ -64,7 +82,8 @@ class Result(msgspec.Struct, kw_only=True):
     stage_seconds: dict[str, float] = {}
     log: str = ""  # the last of the worker's output, for a failure
     command: str = ""  # repeats this case
-    suite_fault: bool = False  # the verdict differed with etsuite's shortcuts on: a fault of ours
+    suite_fault: bool = False  # etsuite's own code raised, or its shortcuts changed the verdict
+    suite_error: str = ""  # what etsuite's own code raised
 
     @property
     def key(self) -> tuple[str, str]:

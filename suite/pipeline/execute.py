@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from etsuite.cases.case import Unavailable, case_seed
 from etsuite.cases.given import seed_everything
@@ -17,12 +18,22 @@ from etsuite.reports.record import Result, Verdict
 _AFTER = {"export": stages.after_export, "lower": stages.after_lower}
 
 
-def execute(job: Job, announce: Callable[[Result], None] = lambda _: None, read_log: Callable[[], str] = str) -> Result:
-    """`announce` gets the result so far as each stage starts, so that a crash can be put down to its stage."""
+def execute(
+    job: Job,
+    announce: Callable[[Result], None] = lambda _: None,
+    read_log: Callable[[], str] = str,
+    *,
+    attach: Callable[[str, Any], None] = lambda name, value: None,
+    on_error: Callable[[BaseException], None] = lambda _: None,
+) -> Result:
+    """`announce` gets the result so far as each stage starts, so that a crash can be put down to its stage.
+
+    `attach` gets the attachments of the stages, and `on_error` an exception that ended one, with its frames alive.
+    """
     result = job.blank_result()
     seed_everything(case_seed(job.seed, job.case.id))
     with tempfile.TemporaryDirectory() as workdir:
-        trial = Trial(job.case, job.flow, result, Path(workdir))
+        trial = Trial(job.case, job.flow, result, Path(workdir), attach=attach)
         try:
             _run_stages(job, trial, announce)
             result.verdict, result.message = _conclusion(trial)
@@ -33,6 +44,7 @@ def execute(job: Job, announce: Callable[[Result], None] = lambda _: None, read_
         except (Exception, SystemExit) as error:
             result.verdict = "invalid" if result.stage in ("build", "reference") else "error"
             result.message = root_cause(error, read_log())
+            on_error(error)
         if job.keep_artifacts:
             artifacts.save(trial, Path(job.keep_artifacts))
     return result

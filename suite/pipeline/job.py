@@ -1,6 +1,7 @@
 """What the pytest process asks of a worker."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from etsuite.cases.case import Case
 from etsuite.flow.definition import Stage, TestFlow
@@ -24,3 +25,16 @@ class Job:
         return Result(
             case=self.case.id, flow=self.flow.name, verdict="not_run", about=about, tags=sorted(self.case.tags)
         )
+
+
+class Listener:
+    """Hears from a job while it runs. This one keeps the attachments; a subclass can also show progress."""
+
+    def __init__(self) -> None:
+        self.attachments: dict[str, Any] = {}
+
+    def stage_started(self, stage: str) -> None:
+        pass
+
+    def attached(self, name: str, value: Any) -> None:
+        self.attachments[name] = value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -53,6 +54,8 @@ class Trial:
     outputs: list[list[Any]] | None = None  # run
     compared: bool = False  # compare
     extras: dict[str, Any] = field(default_factory=dict)  # for a flow's own stages and runner
+    # Sends a named value to whoever runs the job. It goes at once, and so outlives a crash.
+    attach: Callable[[str, Any], None] = lambda name, value: None
 
     @property
     def backend_acted(self) -> bool:

@@ -8,7 +8,7 @@ import msgspec
 import psutil
 
 from etsuite.flow.definition import TestFlow
-from etsuite.pipeline.job import Job
+from etsuite.pipeline.job import Job, Listener
 from etsuite.reports.record import FAILING, Result
 from etsuite.workers.supervisor import Supervisor
 
@@ -48,12 +48,20 @@ class Pool:
             self._envs[flow.env] = tuple(sorted(flow.env().items()))
         return self._envs[flow.env]
 
-    def run_once(self, job: Job, *, stock: bool | None = None, fresh: bool = False, allowance: float = 0.0) -> Result:
+    def run_once(
+        self,
+        job: Job,
+        *,
+        stock: bool | None = None,
+        fresh: bool = False,
+        allowance: float = 0.0,
+        listener: Listener | None = None,
+    ) -> Result:
         supervisor = self.supervisor(job.flow, self._settings.stock if stock is None else stock)
         if fresh:
             supervisor.retire_worker()
         timeout = self._settings.timeout or max(job.case.timeout or 0.0, job.flow.timeout)
-        result = supervisor.run(job, timeout + allowance, self._settings.memory)
+        result = supervisor.run(job, timeout + allowance, self._settings.memory, listener)
         self.shortcuts.update(supervisor.shortcuts)
         return result
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import shutil
 import signal
 import subprocess
@@ -17,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from etsuite.flow.definition import TestFlow
-from etsuite.pipeline.job import Job
+from etsuite.pipeline.job import Job, Listener
 from etsuite.pipeline.root_cause import logged_cause, root_cause
 from etsuite.reports.record import FAILING, Result, Verdict
 from etsuite.workers.log import tail
@@ -145,7 +146,8 @@ class Supervisor:
         except (EOFError, ConnectionError):
             return -signal.SIGKILL
 
-    def run(self, job: Job, timeout: float, memory: int) -> Result:
+    def run(self, job: Job, timeout: float, memory: int, listener: Listener | None = None) -> Result:
+        listener = listener or Listener()
         result, started = job.blank_result(), time.monotonic()
         result.stage = "build"
         try:
@@ -157,12 +159,17 @@ class Supervisor:
             started = time.monotonic()
             connection.send((sys.path, os.getcwd(), payload))
             kind = "stage"
-            while kind == "stage":
+            while kind != "result":
                 self._wait(process, connection, started, timeout, memory)
                 kind, value = connection.recv()
                 if kind == "unreadable":
                     raise _Ended("invalid", f"a worker cannot load the case: {value}")
+                if kind == "attachment":
+                    listener.attached(*pickle.loads(value))
+                    continue
                 result = value
+                if kind == "stage":
+                    listener.stage_started(result.stage)
         except _Ended as ended:
             result.verdict, result.message = ended.verdict, ended.message
         except (EOFError, ConnectionError):

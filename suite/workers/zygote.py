@@ -66,7 +66,12 @@ def _serve(connection: Connection, log: Path) -> None:
         except Exception as error:
             connection.send(("unreadable", root_cause(error)))
             continue
-        result = execute(job, lambda partial: connection.send(("stage", partial)), lambda: tail(log, None))
+        result = execute(
+            job,
+            lambda partial: connection.send(("stage", partial)),
+            lambda: tail(log, None),
+            attach=lambda name, value: connection.send(("attachment", cloudpickle.dumps((name, value)))),
+        )
         connection.send(("result", result))
 
 

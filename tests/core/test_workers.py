@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from etsuite import Case, Subject, TestFlow
-from etsuite.pipeline.job import Job
+from etsuite.pipeline.job import Job, Listener
 from etsuite.workers.pool import Pool, Settings
 
 CASE = Case("relu", lambda: Subject(torch.nn.ReLU(), [(torch.linspace(-1, 1, 5),)]))
@@ -67,3 +67,14 @@ def test_a_failure_that_needs_the_shortcuts_is_a_fault_of_the_suite(run):
     result = run(fail_if_patched)
     assert result.suite_fault and result.fails_run
     assert result.message.startswith("a fault of etsuite")
+
+
+def test_attachments_outlive_a_crash():
+    def attach_and_abort(trial):
+        trial.attach("graph", {"nodes": 3})
+        os.abort()
+
+    listener, flow = Listener(), TestFlow("odd", backend="odd", stages={"build": attach_and_abort})
+    with contextlib.closing(Pool([], Settings())) as pool:
+        result = pool.run_once(Job(CASE, flow), listener=listener)
+    assert (result.verdict, listener.attachments) == ("crash", {"graph": {"nodes": 3}})
