@@ -34,6 +34,7 @@ _ZYGOTE = Path(__file__).with_name("zygote.py")
 # One thread: sums then come out the same under any -n, and the zygote is safe to fork.
 _ENV = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
 _ENV |= {"PYTHONHASHSEED": "0"}  # passes iterate over sets, so a program's bytes would differ from run to run
+_BUILD_IT_THERE = "To fix: make that object inside the build function of a Case, which runs in the worker"
 
 
 class _Ended(Exception):
@@ -154,7 +155,8 @@ class Supervisor:
             try:
                 payload = dumps(job)
             except Exception as error:
-                raise _Ended("invalid", f"the case cannot be sent to a worker: {root_cause(error)}") from error
+                message = f"the case cannot be sent to a worker: {root_cause(error)}. {_BUILD_IT_THERE}"
+                raise _Ended("invalid", message) from error
             process, connection = self._get_worker()
             started = time.monotonic()
             connection.send((sys.path, os.getcwd(), payload))
@@ -163,7 +165,7 @@ class Supervisor:
                 self._wait(process, connection, started, timeout, memory)
                 kind, value = connection.recv()
                 if kind == "unreadable":
-                    raise _Ended("invalid", f"a worker cannot load the case: {value}")
+                    raise _Ended("invalid", f"a worker cannot load the case: {value}. {_BUILD_IT_THERE}")
                 if kind == "attachment":
                     listener.attached(*pickle.loads(value))
                     continue
