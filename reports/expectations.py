@@ -4,19 +4,22 @@ import difflib
 import re
 import tomllib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from packaging.version import InvalidVersion, Version
 
+from .comparison import EXECUTION_STAGES as EXECUTION_STAGES
+from .comparison import VerdictChange, agree, compare, lost_quantization, was_executed
 from .record import FAILING, VERDICTS, ReportError, Result
 from .store import INFO_FILE, RESULTS_FILE, load_run
-from .text import first_line
+from .text import first_line, some
+from .verdicts import TAKEN
 
-EXECUTION_STAGES = ("run", "compare")
 ENTRY_HEADER = re.compile(r"""^[ \t]*\[\[\s*["']?expect["']?\s*\]\]""", re.MULTILINE)
 
 
@@ -29,6 +32,8 @@ class _Table(msgspec.Struct, forbid_unknown_fields=True):
     stage: str | None = None
     reason: str = ""
     executorch: list[str] | None = None
+    quantized_ops: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    float_ops: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
 
 @dataclass(eq=False)
@@ -42,48 +47,99 @@ class Entry:
     versions: frozenset[Version] | None  # None: every version
     cases: list[str]
     where: str = ""  # file and line
+    quantized_ops: int | None = None  # None: the entry says nothing about quantization
+    float_ops: int | None = None
 
     @property
     def outcome(self) -> tuple[str, str]:
         return outcome(self.verdict, self.stage)
 
     @property
+    def quantization(self) -> tuple[int | None, int | None]:
+        return self.quantized_ops, self.float_ops
+
+    @property
     def needs_execution(self) -> bool:
-        return self.verdict in FAILING and self.stage in EXECUTION_STAGES
+        return self.verdict in FAILING and was_executed(self)
 
     def holds_for(self, version: Version | None) -> bool:
         return self.versions is None or version in self.versions
 
-    def foresees(self, result: Result) -> bool:
-        # Undefined behaviour crashes one night and gives wrong numbers the next.
-        if self.verdict == "flaky":
-            return result.verdict in FAILING and result.verdict != "not_run"
-        return self.outcome == outcome(result.verdict, result.stage)
+    def is_for(self, flow: str) -> bool:
+        return self.flow.casefold() == flow.casefold()
+
+    def expects(self, result: Result) -> bool:
+        """Whether the result is what the entry lists. A flaky entry lists every failure."""
+        return agree(self, result) or (result.verdict in FAILING and compare(self, result) is VerdictChange.SAME)
+
+    foresees = expects  # its released name
 
     def is_silent_on(self, result: Result) -> bool:
-        """A good night does not fix a flaky case, nor does one that could not run it fix a failure to run."""
-        if self.verdict == "flaky":
-            return result.verdict not in FAILING
-        return result.verdict == "lowered" and self.needs_execution
+        """A good night says nothing about a flaky case, and lowering says nothing about a failure to run."""
+        undecided = compare(self, result) in (VerdictChange.SAME, VerdictChange.NOT_EXECUTED)
+        return undecided and self.verdict in FAILING and result.verdict not in FAILING
 
 
 @dataclass
 class Baseline:
     entries: dict[tuple[str, str], Entry] = field(default_factory=dict)  # by flow and case
     notes: list[str] = field(default_factory=list)
+    given_by_user: bool = False  # a flow's own expectations were recorded elsewhere, maybe with a runner that we lack
 
     def apply(self, result: Result) -> Result:
         """A copy of the result that says what the baseline makes of it."""
-        entry = self.entries.get(result.key)
-        if entry is None or entry.is_silent_on(result):
-            return msgspec.structs.replace(result, expected=False, known="", baseline="")
-        expected = entry.foresees(result)
-        known = entry.reason if expected else ""
-        return msgspec.structs.replace(result, expected=expected, known=known, baseline=entry.verdict)
+        result = msgspec.structs.replace(
+            result,
+            expected=False,
+            known="",
+            baseline="",
+            baseline_stage="",
+            lost_quantization=False,
+            lost_execution=False,
+        )
+        entry = self._find(*result.key)
+        if entry is None or result.suite_fault:
+            return result
+        result.lost_execution = self.given_by_user and compare(entry, result) is VerdictChange.NOT_EXECUTED
+        if entry.is_silent_on(result) and not result.lost_execution:
+            return result
+        result.baseline, result.baseline_stage = entry.outcome
+        result.expected = not result.skipped and entry.expects(result)
+        result.known = entry.reason if result.expected else ""
+        result.lost_quantization = lost_quantization(entry, result)
+        return result
+
+    def check_plan(self, plan: Mapping[str, Sequence[str]]) -> list[str]:
+        """A warning for each flow of the plan on which the user's baseline lists none of the planned cases."""
+        if not self.given_by_user:
+            return []  # a flow's own expectations know nothing of the user's tests, and need not
+        warnings = []
+        for flow, cases in plan.items():
+            if cases and not any(self._find(flow, case) for case in cases):
+                if flow.casefold() in self._spellings:
+                    why = "it lists only other cases"
+                elif self.entries:
+                    why = f"it is for {some(sorted({name for name, _ in self.entries}))}"
+                else:
+                    why = "it is empty"
+                warnings.append(f"The baseline MATCHES NOTHING on {flow}, so nothing there is compared with it: {why}")
+        return warnings
+
+    def _find(self, flow: str, case: str) -> Entry | None:
+        names = (flow, *self._spellings.get(flow.casefold(), ()))
+        return next((self.entries[name, case] for name in names if (name, case) in self.entries), None)
+
+    @cached_property
+    def _spellings(self) -> dict[str, list[str]]:
+        """A flow's name matches in any letter case."""
+        spellings = defaultdict(list)
+        for flow in dict.fromkeys(flow for flow, _ in self.entries):
+            spellings[flow.casefold()].append(flow)
+        return dict(spellings)
 
 
 def outcome(verdict: str, stage: str) -> tuple[str, str]:
-    """What must be equal for two verdicts to count as the same."""
+    """A verdict as an entry lists it: with a stage only if it is a failure that has one."""
     return verdict, stage if verdict in FAILING and verdict != "flaky" else ""
 
 
@@ -95,23 +151,28 @@ def release(version: str) -> Version | None:
         return None
 
 
-def load_baseline(paths: Sequence[Path], executorch: str) -> Baseline:
-    """Each path is an expectations file, a folder of them, or a run's folder."""
-    entries = [entry for path in paths for entry in _read_path(Path(path))]
+def load_baseline(paths: Sequence[Path], executorch: str, *, given_by_user: bool = False) -> Baseline:
+    """Each path is an expectations file, a folder of them, or a run's folder.
+
+    Against a baseline that is `given_by_user`, a case that it executed fails the run if it is now only lowered.
+    """
+    baseline = Baseline(given_by_user=given_by_user)
+    entries = [entry for path in paths for entry in _read_path(Path(path), baseline.notes)]
     check_conflicts(entries)
     by_flow = defaultdict(list)
     for entry in entries:
-        by_flow[entry.flow].append(entry)
+        by_flow[entry.flow.casefold()].append(entry)
 
-    baseline = Baseline()
-    for flow, own in by_flow.items():
+    for own in by_flow.values():
         version = release(executorch)
         if not any(entry.holds_for(version) for entry in own):
             version = _nearest(version, {recorded for entry in own for recorded in entry.versions or ()})
-            baseline.notes.append(f"{flow}: no expectations for executorch {executorch}; using those for {version}")
+            baseline.notes.append(
+                f"{own[0].flow}: no expectations for executorch {executorch}; using those for {version}"
+            )
         for entry in own:
             if entry.holds_for(version):
-                baseline.entries.update({(flow, case): entry for case in entry.cases})
+                baseline.entries.update({(entry.flow, case): entry for case in entry.cases})
     return baseline
 
 
@@ -131,7 +192,7 @@ def parse_entries(text: str, path: Path) -> list[Entry]:
     except tomllib.TOMLDecodeError as error:
         found = re.search(r"at line (\d+)", str(error))
         line = int(found[1]) if found else len(text.splitlines())
-        raise ReportError(f"{path}:{line}: not valid TOML: {error}. Mend that line.") from None
+        raise ReportError(f"{path}:{line}: not valid TOML: {error}. Fix that line.") from None
 
     tables = document.pop("expect", [])
     starts = [text.count("\n", 0, header.start()) + 1 for header in ENTRY_HEADER.finditer(text)]
@@ -157,10 +218,11 @@ def check_conflicts(entries: list[Entry]) -> None:
     listed: dict[tuple[str, str], list[Entry]] = defaultdict(list)
     for entry in entries:
         for case in entry.cases:
-            earlier = listed[entry.flow, case]
+            earlier = listed[entry.flow.casefold(), case]
             for other in earlier:
                 overlap = entry.versions is None or other.versions is None or entry.versions & other.versions
-                if overlap and other.outcome != entry.outcome:
+                counted = entry.quantized_ops is not None and other.quantized_ops is not None
+                if overlap and (not agree(other, entry) or (counted and other.quantization != entry.quantization)):
                     raise ReportError(
                         f"{entry.where}: {case} on {entry.flow} is {_in_words(entry)} here, and {_in_words(other)} "
                         f"in {other.where}, for the same executorch version. Remove it from one of them."
@@ -177,8 +239,11 @@ def _entry(raw: dict[str, Any], where: str) -> Entry:
         table = msgspec.convert(raw, _Table)
     except msgspec.ValidationError as error:
         named = re.search(r"(?:field `|`\$\.)([^`\[]+)", str(error))
-        mend = "An entry has the texts flow, verdict, stage and reason, and the lists of texts executorch and cases."
-        raise _BadKey(named[1] if named else "", f"{error}. {mend}") from None
+        keys = (
+            "An entry has the texts flow, verdict, stage and reason, the lists of texts executorch and cases, "
+            "and the counts quantized_ops and float_ops."
+        )
+        raise _BadKey(named[1] if named else "", f"{error}. {keys}") from None
 
     verdict = table.verdict.lower()
     allowed = [name for name in VERDICTS if name != "not_run"]
@@ -187,13 +252,18 @@ def _entry(raw: dict[str, Any], where: str) -> Entry:
         raise _BadKey("verdict", f"{table.verdict!r} is no verdict to expect. Use {' or '.join(choices)}.")
     if verdict in FAILING and verdict != "flaky" and table.stage is None:
         raise _BadKey("verdict", f'an expected {verdict} needs its stage. Add one, such as stage = "compare".')
+    if table.quantized_ops is None and table.float_ops is not None:
+        raise _BadKey("float_ops", "float_ops needs quantized_ops beside it. Add that, or remove this.")
+    if table.quantized_ops is not None and verdict not in TAKEN:
+        raise _BadKey("quantized_ops", f"quantized_ops is for pass and lowered, not for {verdict}. Remove it.")
 
     versions = None
     if table.executorch is not None:
         versions = frozenset(filter(None, map(release, table.executorch)))
         if not versions or not all(map(release, table.executorch)):
             raise _BadKey("executorch", 'list exact versions, such as ["1.6.0"], or leave the key out to mean all.')
-    return Entry(table.flow, verdict, table.stage or "", table.reason, versions, table.cases, where)
+    counts = table.quantized_ops, table.float_ops
+    return Entry(table.flow, verdict, table.stage or "", table.reason, versions, table.cases, where, *counts)
 
 
 def _line_of(key: str, lines: list[str], start: int, end: int) -> int:
@@ -201,22 +271,24 @@ def _line_of(key: str, lines: list[str], start: int, end: int) -> int:
     return next((number for number in range(start, end) if key and pattern.match(lines[number - 1])), start)
 
 
-def _read_path(path: Path) -> Iterator[Entry]:
+def _read_path(path: Path, notes: list[str]) -> Iterator[Entry]:
     if not path.is_dir():
         yield from parse_entries(read_text(path), path)
     elif not (path / INFO_FILE).exists() and (files := sorted(path.glob("*.toml"))):
         for file in files:
             yield from parse_entries(read_text(file), file)
     else:
-        run = load_run(path)
+        run = load_run(path, lean=True)
+        notes += run.warnings
         version = release(run.info.packages.get("executorch", ""))
         versions = frozenset([version]) if version else None
         where = str(path / RESULTS_FILE)
         for result in run.results:
-            if result.verdict != "not_run":
+            if result.conclusive:
                 reason = result.known or first_line(result.message)
-                verdict = "flaky" if result.baseline == "flaky" else result.verdict
-                yield Entry(result.flow, verdict, result.stage, reason, versions, [result.case], where)
+                verdict = "flaky" if result.baseline == "flaky" and result.expected else result.verdict
+                counts = result.quantized_ops, result.float_ops
+                yield Entry(result.flow, verdict, result.stage, reason, versions, [result.case], where, *counts)
 
 
 def _nearest(running: Version | None, recorded: set[Version]) -> Version:
@@ -230,4 +302,5 @@ def _nearest(running: Version | None, recorded: set[Version]) -> Version:
 
 
 def _in_words(entry: Entry) -> str:
-    return " at ".join(filter(None, entry.outcome))
+    counts = f" with {entry.quantized_ops} quantized and {entry.float_ops or 0} in float" if entry.quantized_ops else ""
+    return " at ".join(filter(None, entry.outcome)) + counts

@@ -1,20 +1,18 @@
 """What a run stores: one `Result` per case and flow, and one `RunInfo`."""
 
-from typing import Literal, get_args
+from typing import Literal
 
 import msgspec
 
+from .comparison import Outcome, VerdictChange, compare
+from .verdicts import FAILING, TAKEN, Verdict
+from .verdicts import VERDICTS as VERDICTS
+
 FORMAT_VERSION = 1
 
-Verdict = Literal[
-    "pass", "fallback", "lowered", "unsupported", "imprecise", "mismatch", "quant_loss",
-    "error", "crash", "timeout", "flaky", "invalid", "not_run",
-]  # fmt: skip
 Evidence = Literal["runtime", "emulator", "reference", "device", "none"]
 AtFault = Literal["", "case", "export", "quantizer", "backend", "portable kernel", "etsuite"]
 
-VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
-FAILING = frozenset(VERDICTS) - {"pass", "fallback", "lowered", "unsupported"}
 STAGES = ("build", "reference", "quantize", "export", "lower", "serialize", "run", "compare")
 AFTER_QUANTIZING = "already after quantizing,"  # starts the message of a fault that the quantized graph has too
 
@@ -41,9 +39,13 @@ class Result(msgspec.Struct, kw_only=True):
     verdict: Verdict
     stage: str = ""  # where the verdict was reached: one of STAGES, or a stage that a test added
     message: str = ""  # the root cause
-    expected: bool = False  # the baseline foresaw this verdict at this stage
+    expected: bool = False  # the baseline lists this failure
     known: str = ""  # the baseline's reason, when it did
     baseline: str = ""  # the baseline's verdict for this case, if it has one
+    baseline_stage: str = ""  # the stage of the baseline's verdict, if that is a failure
+    lost_quantization: bool = False  # the baseline has more of this case quantized
+    lost_execution: bool = False  # the baseline that the user gave executed this case, and now it is only lowered
+    skipped: bool = False  # `unsupported` only because it was not checked here: a package is missing, or a test skipped
     evidence: Evidence = "none"
     shapes: list[list[list[int] | None]] = []  # for each sample that ran, each input's shape; null for no tensor
     unchecked: list[str] = []  # what the verdict does not cover, in sentences
@@ -56,6 +58,7 @@ class Result(msgspec.Struct, kw_only=True):
 
     about: list[str] = []  # short names of the operators that the case is about: "softmax"
     credited: list[str] = []  # those of `about` that the backend itself took, whole
+    credited_in_float: list[str] = []  # those that it took, but in float on a quantized flow; not in `credited`
     ops: list[str] = []  # ATen overloads before and after core decomposition: "aten.add.Tensor"
     tags: list[str] = []
 
@@ -74,7 +77,7 @@ class Result(msgspec.Struct, kw_only=True):
     float_ops: int | None = None
     input_quant: list[QuantParams | None] = []
     output_quant: list[QuantParams | None] = []
-    metrics: dict[str, float] = {}  # "vela_cycles", "vela_sram_bytes", "vela_flash_bytes", "top1_agreement", ...
+    metrics: dict[str, float] = {}  # from the flow and the case. `diff` watches those whose names end in "_cycles"
 
     pte_sha256: str | None = None
     pte_bytes: int | None = None
@@ -90,23 +93,53 @@ class Result(msgspec.Struct, kw_only=True):
         return self.flow, self.case
 
     @property
+    def conclusive(self) -> bool:
+        """Whether this result says anything about the backend. Only such a result is compared with another."""
+        return self.verdict != "not_run" and not self.skipped and not self.suite_fault
+
+    @property
+    def left_in_float(self) -> bool:
+        """It passed or lowered on a quantized flow with nothing quantized, so it shows no support for quantization."""
+        # A case of integers alone has nothing to quantize, and nothing in float.
+        return self.verdict in TAKEN and self.quantized_ops == 0 and self.float_ops != 0
+
+    @property
+    def taken(self) -> list[str]:
+        """The operators of `about` that the backend took, quantized or not."""
+        return self.credited + self.credited_in_float
+
+    @property
+    def change(self) -> VerdictChange | None:
+        """How the verdict compares with the baseline's, if there are two to compare."""
+        return compare(Outcome(self.baseline, self.baseline_stage), self) if self.baseline and self.conclusive else None
+
+    @property
     def lost_delegation(self) -> bool:
         """The baseline has the backend taking this case, and now it does not."""
-        took = self.baseline in ("pass", "lowered") or (self.baseline == "fallback" and self.verdict == "unsupported")
-        return took and self.verdict in ("fallback", "unsupported")
+        return self.change is VerdictChange.DELEGATION_LOST
+
+    @property
+    def fixed(self) -> bool:
+        return self.change is VerdictChange.FIXED
+
+    @property
+    def losses(self) -> list[str]:
+        """What the baseline has and this result lacks: "delegation", "quantization" or "execution"."""
+        lost = {
+            "delegation": self.lost_delegation,
+            "quantization": self.lost_quantization,
+            "execution": self.lost_execution,
+        }
+        return [name for name, is_lost in lost.items() if is_lost]
 
     @property
     def fails_run(self) -> bool:
-        return self.suite_fault or self.lost_delegation or (self.verdict in FAILING and not self.expected)
+        return self.suite_fault or (self.verdict in FAILING and not self.expected) or bool(self.losses)
 
     @property
     def wrong_before_lowering(self) -> bool:
         """The quantized graph itself is wrong, whatever a backend makes of it."""
         return self.verdict == "quant_loss" or self.message.startswith(AFTER_QUANTIZING)
-
-    @property
-    def fixed(self) -> bool:
-        return self.baseline in FAILING and self.verdict in ("pass", "fallback")
 
 
 class RunInfo(msgspec.Struct, kw_only=True):
@@ -125,10 +158,13 @@ class RunInfo(msgspec.Struct, kw_only=True):
     shard: tuple[int, int] | None = None  # (I, N), from 1
     selection: str = ""  # a digest of the whole plan before sharding: equal in shards that belong together
     plan: dict[str, list[str]] = {}  # flow -> case ids; a test's later calls add results named "id#2", "id#3"
+    deselected: list[str] = []  # ids of cases that exist, and that the selection left out; `*` ends a family of ids
+    narrowed_by: list[str] = []  # arguments that kept cases from being collected, so that `deselected` lacks them
+    warnings: list[str] = []  # that every report of the run repeats, such as a baseline that matched nothing
 
 
 class ReportError(Exception):
-    """Bad input to a report command. The message names the file, the line where there is one, and the mend."""
+    """Bad input to a report command. The message names the file, the line where there is one, and how to fix it."""
 
 
 def short_op(name: str) -> str:

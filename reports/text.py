@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import PurePath
 
-from .record import Result
+from .record import FAILING, Culprit, Result
 
+NOT_CHECKED = "not checked here"
 _LOG_LINES = 15
 _MESSAGE_LINES = 20
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -58,27 +60,64 @@ def verdict_at(verdict: str, stage: str) -> str:
     return f"{verdict} at {stage}" if stage else verdict
 
 
-def describe(result: Result) -> str:
-    """A failure as a user reads it."""
+def marked_verdict(result: Result) -> str:
+    """The verdict as tables count it: apart from the rest, where the plain word would claim too much."""
+    if result.skipped:
+        return NOT_CHECKED
+    return f"{result.verdict} (in float)" if result.left_in_float else result.verdict
+
+
+def outcome_in_words(result: Result) -> str:
+    """The marked verdict, with its stage if it is a failure."""
+    return verdict_at(marked_verdict(result), result.stage if result.verdict in FAILING else "")
+
+
+def place(culprit: Culprit) -> str:
+    """For example "ConvertToClampPass, convert_to_clamp_pass.py:25"."""
+    return f"{culprit.name}, {PurePath(culprit.file).name}:{culprit.line}"
+
+
+def suite_fault_in_words(result: Result) -> str:
+    if result.suite_error:
+        return f"its own code raised {first_line(result.suite_error)}"
+    return "the verdict differs with its shortcuts on; --et-stock turns them off" if result.suite_fault else ""
+
+
+def describe(result: Result, traceback: str = "") -> str:
+    """A failure as a user reads it. `traceback` is shown under the message: the result's own, or a part of it."""
     message = printable_lines(result.message)
     if len(message) > _MESSAGE_LINES:
         message[_MESSAGE_LINES:] = [f"... and {count(len(message) - _MESSAGE_LINES, 'more line')} in results.jsonl"]
-    head = printable(f"{verdict_at(result.verdict, result.stage)}: {result.case} on {result.flow}")
-    lines = [head, *(f"  {line}" for line in message)]
+    where = f" in {place(result.culprit)}" if result.culprit else ""
+    head = printable(f"{verdict_at(marked_verdict(result), result.stage)}{where}: {result.case} on {result.flow}")
+    lines = [head, *(f"  {line}" for line in [*message, *printable_lines(traceback)])]
 
     def note(label: str, text: str) -> None:
         if text:
             lines.append(f"  {label}: {printable(text)}")
 
     note("worst element", result.worst)
+    baseline = verdict_at(result.baseline, result.baseline_stage)
     if result.lost_delegation:
-        note("lost delegation", f"the baseline has {result.baseline}")
-    elif result.baseline and not result.expected:
-        note("baseline", result.baseline + (" at another stage" if result.baseline == result.verdict else ""))
+        note("lost delegation", f"the baseline has {baseline}")
+    elif result.lost_execution:
+        note("lost execution", f"the baseline has {baseline}, and here nothing ran the program")
+    elif not result.expected and not result.lost_quantization:
+        note("baseline", baseline)
+    if result.lost_quantization:
+        note("lost quantization", f"{quantized_share(result)}, and the baseline has more")
     note("known", result.known)
+    for sentence in result.unchecked:
+        note("not checked", sentence)
     if result.suite_fault:
-        note("etsuite's fault", "the verdict differs with its shortcuts on. Run with --et-stock, and report it")
+        note("etsuite's fault, please report it", suite_fault_in_words(result))
     if result.verdict in ("crash", "timeout") and result.log.strip():
         lines += ["  last output:", *(f"    {line}" for line in printable_lines(result.log)[-_LOG_LINES:])]
     note("repeat", result.command)
     return "\n".join(lines)
+
+
+def quantized_share(result: Result) -> str:
+    if not result.quantized_ops:
+        return "nothing quantized"
+    return f"{result.quantized_ops} of {count(result.quantized_ops + (result.float_ops or 0), 'operator')} quantized"
