@@ -1,0 +1,103 @@
+"""Quantization loss by layer, and the layers to leave in float. This side runs the jobs, and imports no torch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from etsuite.explain.layers_report import FloatLayers, Layer, LayerReport, Range, render
+from etsuite.explain.layers_setup import quantizer_with
+from etsuite.pipeline.job import Job, Listener, StageList
+from etsuite.workers.pool import Pool
+
+if TYPE_CHECKING:
+    from etsuite.pipeline.trial import Trial
+
+__all__ = ["TARGET_DB", "FloatLayers", "Layer", "LayerReport", "Range", "explain_layers", "render"]
+
+TARGET_DB = 20.0
+_RANKING_ALLOWANCE = 3600.0  # seconds: it runs the model twice for each layer, which no case's time limit expects
+_PROGRESS, _RANKING, _GRAPH_SNR = "layers.progress", "layers.ranking", "layers.graph_snr"
+
+
+class _Progress(Listener):
+    def __init__(self, show: Callable[[str], None], task: str) -> None:
+        super().__init__()
+        self._show, self._task = show, task
+
+    def stage_started(self, stage: str) -> None:
+        self._show(f"{self._task}: {stage}")
+
+    def attached(self, name: str, value: Any) -> None:
+        super().attached(name, value)
+        if name == _PROGRESS:
+            self._show(f"{self._task}: {value}")
+
+
+def explain_layers(
+    pool: Pool, job: Job, progress: Callable[[str], None] = lambda _: None, target_db: float = TARGET_DB
+) -> LayerReport:
+    """Rank the layers of the job's model. If it is under the target, find layers to leave in float, and check them."""
+    if job.flow.quantizer is None:
+        how = "quantizes in a stage of its own, with no quantizer=" if job.flow.quantize else "does not quantize"
+        return LayerReport(target_db=target_db, note=f"There is no ranking of layers: {job.flow.name} {how}.")
+    job = dataclasses.replace(job, keep_artifacts=None)
+    stages = (*job.stages[: _position(job.stages, "quantize")], ("rank", partial(_rank, target_db)))
+    listener = _Progress(progress, "ranking layers")
+    result = pool.run_once(dataclasses.replace(job, stages=stages), allowance=_RANKING_ALLOWANCE, listener=listener)
+    if _RANKING not in listener.attachments:
+        note = f"There is no ranking of layers: {result.verdict} at {result.stage}: {result.message}"
+        return LayerReport(target_db=target_db, note=note)
+    report, proposals = listener.attachments[_RANKING]
+    checked = []
+    for proposal in proposals:
+        checked.append(_check(pool, job, proposal, target_db, progress))
+        # A larger set is worth a run only if this one ran, and fell short.
+        snr = checked[-1].graph_snr_db if checked[-1].verdict == "lowered" else checked[-1].snr_db
+        if snr is None or snr >= target_db:
+            break
+    best = next((found for found in checked if found.reached), checked[-1] if checked else None)
+    return msgspec.structs.replace(report, float_layers=best)
+
+
+def _check(
+    pool: Pool, job: Job, proposal: FloatLayers, target_db: float, progress: Callable[[str], None]
+) -> FloatLayers:
+    """Take the case through the whole flow, with the lines that the user will paste."""
+    assert job.flow.quantizer is not None
+    flow = dataclasses.replace(job.flow, quantizer=partial(quantizer_with, proposal.setup, job.flow.quantizer))
+    at = _position(job.stages, "export") + 1
+    stages = (*job.stages[:at], ("measure", _measure_graph), *job.stages[at:])
+    listener = _Progress(progress, f"checking with {len(proposal.layers)} in float")
+    result = pool.run_once(dataclasses.replace(job, flow=flow, stages=stages), listener=listener)
+    return msgspec.structs.replace(
+        proposal,
+        verdict=result.verdict,
+        message=result.message,
+        graph_snr_db=listener.attachments.get(_GRAPH_SNR),
+        snr_db=result.snr_db,
+        reached=result.verdict in ("pass", "fallback") and result.snr_db is not None and result.snr_db >= target_db,
+        delegated_ops=sum(result.delegated_ops.values()),
+        cpu_ops=sum(result.cpu_ops.values()),
+    )
+
+
+def _position(stages: StageList, name: str) -> int:
+    return [known for known, _ in stages].index(name)
+
+
+def _rank(target_db: float, trial: Trial) -> None:
+    from etsuite.explain.layers_ranking import rank
+
+    trial.attach(_RANKING, rank(trial, target_db, partial(trial.attach, _PROGRESS)))
+
+
+def _measure_graph(trial: Trial) -> None:
+    from etsuite.explain.layers_ranking import worst_snr
+
+    assert trial.quantized_reference is not None
+    trial.attach(_GRAPH_SNR, worst_snr([run.values for run in trial.quantized_reference.runs], trial.reference.native))

@@ -1,0 +1,44 @@
+"""Looks for the smallest set of layers that lifts a model over a target. Layers are known here by their numbers.
+
+Picking the layer with the best gain again and again does not work: two layers that round the same tensor, or that
+each ruin the result, gain nothing until both are in float. So the search starts from a set that is large enough,
+and drops what it can.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+_MAX_TRIES = 128  # of smaller sets, to prove that there is none
+
+
+def smallest_set(orders: Sequence[Sequence[int]], enough: Callable[[frozenset[int]], bool]) -> tuple[list[int], bool]:
+    """The set, and whether every smaller one was tried.
+
+    Each order holds all the layers, the most suspect first. All of them together must be enough, and none must not.
+    """
+    found = min((_pruned(_shortest_prefix(order, enough), enough) for order in orders), key=len)
+    layers, tries = orders[0], 0
+    for size in range(1, len(found)):
+        # Single layers cost nothing: the ranking has tried them.
+        tries += math.comb(len(layers), size) if size > 1 else 0
+        if tries > _MAX_TRIES:
+            return found, False
+        if smaller := next((group for group in itertools.combinations(layers, size) if enough(frozenset(group))), None):
+            return list(smaller), True
+    return found, True
+
+
+def _shortest_prefix(order: Sequence[int], enough: Callable[[frozenset[int]], bool]) -> list[int]:
+    size = bisect.bisect_left(range(len(order)), True, lo=1, key=lambda size: enough(frozenset(order[:size])))
+    return list(order[:size])
+
+
+def _pruned(layers: list[int], enough: Callable[[frozenset[int]], bool]) -> list[int]:
+    kept = list(layers)
+    for layer in reversed(layers):
+        if enough(frozenset(kept) - {layer}):
+            kept.remove(layer)
+    # Errors can cancel, so dropping one layer may have made another needless.
+    return kept if kept == layers else _pruned(kept, enough)
