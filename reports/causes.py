@@ -1,7 +1,8 @@
 """Group failures by cause, and say whose fault each is.
 
-Errors share a cause when their messages are the same but for numbers and names. Wrong numbers have no telling message,
-so they are grouped by the operator or axis that best sets them apart from the cases that were right.
+Errors share a cause when they were raised in the same place, and their messages are the same but for numbers and
+names: one `raise` can relay many errors of a runtime or a compiler. Wrong numbers have no telling message, so they are
+grouped by the operator or axis that best sets them apart from the cases that were right.
 """
 
 import re
@@ -10,10 +11,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from .record import FAILING, Result
-from .text import clip, first_line, some, verdict_at
+import msgspec
 
-WRONG_NUMBERS = frozenset({"imprecise", "mismatch", "quant_loss"})
+from .record import FAILING, Culprit, Result
+from .text import clip, first_line, place, some, verdict_at
+from .verdicts import WRONG_NUMBERS
+
 _JUDGED = WRONG_NUMBERS | {"pass", "fallback"}
 _PORTABLE_FLOW = "portable"
 _NOT_AN_AXIS = frozenset({"float32", "smoke", "full"})
@@ -29,7 +32,9 @@ _PARTICULARS = [
         (r"(?:[A-Za-z]:)?(?:[/\\][\w.+-]+){2,}", "_"),  # paths
         (r"\b0x[0-9a-fA-F]+\b|\b[0-9a-f]{12,}\b", "_"),  # addresses and hashes
         (r"(?<!\w)'[^']*'|\"[^\"]*\"|`[^`]*`", "_"),  # quoted names
-        (r"\b(?:aten|torch|executorch|prims?|tosa|dim_order_ops|quantized_decomposed)(?:::|[._])[\w.:]*\w", "_"),
+        (r"\b(?:aten|torch|executorch|prims?|dim_order_ops|quantized_decomposed)(?:::|[._])[\w.:]*\w", "_"),
+        # Operators of any other namespace, and their nodes: dialect.MUL, dialect::negate.default, dialect_mul_default.
+        (r"\b[a-z]\w*(?:::|\.)(?:[A-Z][A-Z0-9_]+(?:\.\w+)?|\w+\.(?:default|out))\b|\b[a-z]\w*_default\b", "_"),
         (r"\b(?:b?float|u?int|fp|bf|complex)\d+(?:_t)?\b|\b(?:Half|BFloat16|Float|Double|Long|Int|Short)\b", "_"),
         (r"\b(?:Char|Byte|[Bb]ool)\b", "_"),
         (r"(?<=for )[A-Z][A-Z0-9_]+\b", "_"),  # operators, as compilers spell them
@@ -50,6 +55,7 @@ class Cause:
     fault: str  # "case", "export", "quantizer", "backend", "portable kernel", "etsuite", or empty for not_run
     trait: Trait
     results: list[Result]
+    culprit: Culprit | None = None  # where all of them were raised
 
     @cached_property
     def flows(self) -> list[str]:
@@ -72,12 +78,15 @@ class Cause:
     @cached_property
     def title(self) -> str:
         total = len(self.results)
-        return self._in_words(f"all {total:,} are " if total > 1 else "")
+        text = self._in_words(f"all {total:,} are " if total > 1 else "")
+        return first_line(f"{place(self.culprit)}: {text}") if self.culprit else text
 
     @property
     def reason(self) -> str:
-        """For a file that is kept: with no count that would go stale, and no folder of this machine."""
+        """For a file that is kept: with no count or line that would go stale, and no folder of this machine."""
         text = _FOLDERS.sub("", self._in_words(""))
+        if self.culprit:
+            text = first_line(f"{self.culprit.name}: {text}")
         return f"{self.fault}: {text}" if self.verdict in FAILING else text
 
     def _in_words(self, all_are: str) -> str:
@@ -90,7 +99,7 @@ class Cause:
         elif kind == "flow":
             text, detail = "most of what the flow runs", [some(self.operators)]
         else:
-            message = _RUNTIME_STATUS.sub("", first_line(self.example.message))
+            message = _RUNTIME_STATUS.sub("", first_line(_error_text(self.example)))
             text, detail = clip(message, 200) or "no message", [some(self.operators), axes]
         details = "; ".join(filter(None, detail))
         return first_line(f"{text} ({details})" if details else text)
@@ -105,6 +114,7 @@ class Cause:
             "stage": self.stage,
             "fault": self.fault,
             "title": self.title,
+            "culprit": msgspec.to_builtins(self.culprit),
             "count": len(self.results),
             "flows": self.flows,
             "command": self.example.command,
@@ -114,36 +124,44 @@ class Cause:
 
 def group_causes(failures: Iterable[Result], among: Sequence[Result]) -> list[Cause]:
     """The causes of `failures`, largest first. `among` is their whole run: what passed shows what is not to blame."""
-    on_portable = {r.case: r for r in among if r.flow == _PORTABLE_FLOW and r.verdict in FAILING}
+    on_portable = {r.case: r for r in among if r.flow == _PORTABLE_FLOW and r.verdict in FAILING and r.conclusive}
     quantized = {r.flow for r in among if r.quantized_ops is not None}
     judged = defaultdict(list)
     for result in among:
         if result.verdict in _JUDGED:
             judged[result.flow].append(result)
 
-    groups: dict[tuple[str, str, str, Trait], list[Result]] = defaultdict(list)
+    groups: dict[tuple[str, str, str, Trait, Culprit | None], list[Result]] = defaultdict(list)
     wrong = defaultdict(list)
     for result in failures:
         fault = whose_fault(result, on_portable.get(result.case), result.flow in quantized)
-        if result.verdict in WRONG_NUMBERS:
+        if result.verdict in WRONG_NUMBERS and not result.suite_error:
             wrong[result.flow, result.verdict, result.stage, fault].append(result)
         else:
-            groups[result.verdict, result.stage, fault, ("message", signature(result.message))].append(result)
+            # Where a case was when its time ran out is chance.
+            culprit = None if result.verdict == "timeout" else result.culprit
+            trait = "message", signature(_error_text(result))
+            groups[result.verdict, result.stage, fault, trait, culprit].append(result)
     for (flow, verdict, stage, fault), results in wrong.items():
         # A case that the backend took says nothing for a portable kernel, and the reverse.
         delegated = {bool(result.delegates) for result in results}
         right = [r for r in judged[flow] if r.verdict not in WRONG_NUMBERS and bool(r.delegates) in delegated]
         for trait, members in _explain(results, right):
-            groups[verdict, stage, fault, trait] += members
+            groups[verdict, stage, fault, trait, None] += members
 
-    causes = [Cause(*key, results) for key, results in groups.items()]
-    return sorted(causes, key=lambda c: (-len(c.results), c.verdict, c.stage, c.fault, c.trait))
+    causes = [Cause(*key[:4], results, key[4]) for key, results in groups.items()]
+    return sorted(causes, key=lambda c: (-len(c.results), c.verdict, c.stage, c.fault, c.trait, str(c.culprit)))
 
 
 def whose_fault(result: Result, on_portable: Result | None = None, quantized: bool = False) -> str:
-    """`on_portable` is the same case's failure with no backend at all, if the run has one."""
+    """What the worker saw, or else what the results suggest.
+
+    `on_portable` is the same case's failure with no backend at all, if the run has one.
+    """
     if result.suite_fault:
         return "etsuite"
+    if result.at_fault:
+        return result.at_fault
     if result.verdict == "not_run":
         return ""
     if result.stage == "export":
@@ -164,7 +182,7 @@ def whose_fault(result: Result, on_portable: Result | None = None, quantized: bo
     if result.stage not in ("run", "compare") or result.evidence not in ("runtime", "none"):
         return "backend"
     if result.delegates:
-        return "portable kernel" if without_backend and result.cpu_ops and not result.credited else "backend"
+        return "portable kernel" if without_backend and result.cpu_ops and not result.taken else "backend"
     # A worker that died may not have reported its delegates: zero then proves nothing.
     counted = result.verdict not in ("crash", "timeout") or result.cpu_ops
     return "portable kernel" if counted or without_backend else "backend"
@@ -177,6 +195,10 @@ def signature(message: str) -> str:
     for pattern, placeholder in _PARTICULARS:
         text = pattern.sub(placeholder, text)
     return " ".join(text.split())[:_SIGNATURE_LENGTH]
+
+
+def _error_text(result: Result) -> str:
+    return result.suite_error or result.message
 
 
 def _traits(result: Result) -> set[Trait]:

@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from .causes import WRONG_NUMBERS, Cause, group_causes, signature
-from .expectations import EXECUTION_STAGES
+from .comparison import Outcome, VerdictChange, compare, lost_quantization
 from .layout import Table, cause_lines, cause_table, tally
 from .record import FAILING, Result, RunInfo
-from .store import Run
-from .text import clip, count, first_line, markdown, verdict_at
+from .store import Run, why_partial
+from .text import clip, count, first_line, markdown, outcome_in_words, printable, quantized_share
 
 # With the same seed the inputs are the same, and only the order of sums moves the figure. Another seed draws others.
 _SNR_NOISE_DB = 3.0
@@ -23,19 +23,22 @@ REGRESSIONS = {
     "newly_failing": "Newly failing",
     "failing_differently": "Failing differently",
     "delegation_lost": "Delegation lost",
+    "quantization_lost": "Quantization lost",
+    "not_executed": "No longer executed, only lowered",
     "snr_down": "SNR down",
     "size_up": "Program size up",
-    "cycles_up": "Vela cycles up",
+    "cycles_up": "Cycles up",
     "not_run": "Planned but not run",
+    "suite_fault": "Faults of etsuite",
 }
 KINDS = REGRESSIONS | {
     "fixed": "Fixed",
+    "now_unsupported": "Failed, and now unsupported",
     "delegation_gained": "Delegation gained",
-    "not_executed": "No longer executed, only lowered",
+    "not_checked": "Not checked here",
     "added": "Added",
     "missing": "Missing",
 }
-_TAKEN = {"unsupported": 0, "fallback": 1, "lowered": 2, "pass": 2}
 
 
 class Change(NamedTuple):
@@ -49,9 +52,15 @@ class Diff:
     run: Run  # the new one
     setup: Table
     changes: dict[str, list[Change]] = field(default_factory=lambda: {kind: [] for kind in KINDS})
+    gaps: list[str] = field(default_factory=list)  # why these two runs cannot show that nothing regressed
 
     @property
     def regressed(self) -> bool:
+        """Also true if the runs cannot show otherwise, so that a gate on this never opens for lack of results."""
+        return bool(self.gaps) or self._has_regressions
+
+    @property
+    def _has_regressions(self) -> bool:
         return any(self.changes[kind] for kind in REGRESSIONS)
 
     @cached_property
@@ -62,7 +71,8 @@ class Diff:
     @property
     def conclusion(self) -> str:
         counts = [f"{KINDS[kind]}: {len(changes):,}." for kind, changes in self.changes.items() if changes]
-        return " ".join(["Regressed." if self.regressed else "Nothing regressed.", *counts])
+        otherwise = "These runs cannot show that nothing regressed." if self.gaps else "Nothing regressed."
+        return " ".join(["Regressed." if self._has_regressions else otherwise, *self.gaps, *counts])
 
     def tables(self) -> dict[str, Table]:
         return {
@@ -74,6 +84,7 @@ class Diff:
     def as_dict(self) -> dict[str, object]:
         return {
             "regressed": self.regressed,
+            "gaps": self.gaps,
             "setup": self.setup.records(),
             "causes": [cause.as_dict() for cause in self.causes],
             **{kind: _table(changes).records() for kind, changes in self.changes.items()},
@@ -84,7 +95,7 @@ class Diff:
         if self.causes:
             parts.append("\n".join([f"Causes: {tally(self.causes)}", *cause_lines(self.causes, width, limit)]))
         parts += [f"{title}\n{table.terminal(width, limit)}" for title, table in self.tables().items()]
-        return "\n\n".join([*parts, self.conclusion])
+        return "\n\n".join([*parts, printable(self.conclusion)])
 
     def markdown(self, limit: int | None) -> str:
         tables = {"Set-up": self.setup, f"Causes: {tally(self.causes)}": cause_table(self.causes), **self.tables()}
@@ -95,55 +106,62 @@ class Diff:
 def diff_runs(old: Run, new: Run) -> Diff:
     diff = Diff(new, _setup(old.info, new.info))
     noise = _SNR_NOISE_DB if old.info.seed == new.info.seed else _SNR_NOISE_ACROSS_SEEDS_DB
-    before = {result.key: result for result in old.results if result.verdict != "not_run"}
+    before = {result.key: result for result in old.results if result.conclusive}
+    diff.gaps = _gaps(old, new, any(result.conclusive and result.key in before for result in new.results))
     for result in new.results:
         for kind, was, now in _compare(before.pop(result.key, None), result, noise):
             diff.changes[kind].append(Change(result, was, now))
-    diff.changes["missing"] = [Change(result, _verdict(result), "") for result in before.values()]
+    diff.changes["missing"] = [Change(result, outcome_in_words(result), "") for result in before.values()]
     return diff
 
 
+def _gaps(old: Run, new: Run, any_in_common: bool) -> list[str]:
+    same_shard = old.info.shard == new.info.shard
+    gaps = [
+        f"The {side} run {reason}."
+        for side, run in (("old", old), ("new", new))
+        for reason in why_partial(run, shard_is_whole=same_shard)
+    ]
+    return gaps if gaps or any_in_common else ["They have NO CASE IN COMMON that both checked on the same flow."]
+
+
 def _compare(old: Result | None, new: Result, snr_noise: float) -> Iterator[tuple[str, str, str]]:
-    if old and _known_flaky(old, new):
+    kind = _verdict_change(old, new)
+    if kind:
+        yield kind, outcome_in_words(old) if old else "", outcome_in_words(new)
+    if old is None or not new.conclusive:
         return
-    if kind := _verdict_change(old, new):
-        yield kind, _verdict(old) if old else "", _verdict(new)
-    elif old and new.verdict not in FAILING:
+    if lost_quantization(old, new):
+        yield "quantization_lost", quantized_share(old), quantized_share(new)
+    if kind or _listed_as_flaky(old) or _listed_as_flaky(new):
+        return
+    if old.verdict not in FAILING and new.verdict not in FAILING:
         yield from _quiet_changes(old, new, snr_noise)
-    elif old and (words := _failure_change(old, new)):
+    elif old.verdict == new.verdict and (words := _failure_change(old, new)):
         yield "failing_differently", *words
 
 
-def _known_flaky(old: Result, new: Result) -> bool:
-    """A case that is expected to be flaky neither regresses nor is fixed."""
-    if new.verdict in FAILING:
-        return new.expected and new.baseline == "flaky"
-    return old.baseline == "flaky"
+def _listed_as_flaky(result: Result) -> bool:
+    return result.expected and result.baseline == "flaky"
 
 
 def _verdict_change(old: Result | None, new: Result) -> str:
-    if new.verdict == "not_run":
-        return "not_run"
+    """One of KINDS, or nothing if the verdict is the same."""
+    if not new.conclusive:
+        return "suite_fault" if new.suite_fault else "not_checked" if new.skipped else "not_run"
     if old is None:
         # A new case that comes with its expectation is no regression.
         return "newly_failing" if new.verdict in FAILING and not new.expected else "added"
-    if new.verdict in FAILING:
-        if old.verdict not in FAILING:
-            return "newly_failing"
-        return "failing_differently" if (old.verdict, old.stage) != (new.verdict, new.stage) else ""
-    if new.verdict == "lowered" and (
-        old.verdict == "pass" or (old.verdict in FAILING and old.stage in EXECUTION_STAGES)
-    ):
-        return "not_executed"
-    if old.verdict in FAILING:
-        return "fixed"
-    if _TAKEN[new.verdict] != _TAKEN[old.verdict]:
-        return "delegation_lost" if _TAKEN[new.verdict] < _TAKEN[old.verdict] else "delegation_gained"
-    return ""
+    # Any one night of a case that is listed as flaky stands for all of its verdicts.
+    flaky = _listed_as_flaky(new) or (_listed_as_flaky(old) and new.verdict not in FAILING)
+    change = compare(Outcome("flaky", old.stage) if flaky else old, new)
+    return "" if change is VerdictChange.SAME else change.value
 
 
 def _failure_change(old: Result, new: Result) -> tuple[str, str] | None:
-    if new.verdict in WRONG_NUMBERS or new.verdict == "flaky" or signature(old.message) == signature(new.message):
+    if new.verdict in WRONG_NUMBERS or new.verdict in ("flaky", "timeout"):
+        return None
+    if signature(old.message) == signature(new.message):
         return None
     return clip(first_line(old.message), 200), clip(first_line(new.message), 200)
 
@@ -153,7 +171,7 @@ def _quiet_changes(old: Result, new: Result, snr_noise: float) -> Iterator[tuple
         on_cpu = sum(old.cpu_ops.values()), sum(new.cpu_ops.values())
         taken = sum(old.delegated_ops.values()), sum(new.delegated_ops.values())
         # One count alone also moves when an operator is merely decomposed in another way.
-        if (on_cpu[1] > on_cpu[0] and taken[1] < taken[0]) or set(old.credited) - set(new.credited):
+        if (on_cpu[1] > on_cpu[0] and taken[1] < taken[0]) or set(old.taken) - set(new.taken):
             was, now = (f"{own} of {own + cpu} operators" for own, cpu in zip(taken, on_cpu, strict=True))
             yield "delegation_lost", was, now
     if old.snr_db is not None and new.snr_db is not None and new.snr_db < min(old.snr_db, _SNR_CEILING_DB) - snr_noise:
@@ -164,13 +182,14 @@ def _quiet_changes(old: Result, new: Result, snr_noise: float) -> Iterator[tuple
         and new.pte_bytes > max(old.pte_bytes * _GROWTH, old.pte_bytes + _SIZE_NOISE_BYTES)
     ):
         yield "size_up", f"{old.pte_bytes:,} bytes", f"{new.pte_bytes:,} bytes"
-    old_cycles, new_cycles = old.metrics.get("vela_cycles"), new.metrics.get("vela_cycles")
-    if old_cycles and new_cycles and new_cycles > old_cycles * _GROWTH:
-        yield "cycles_up", f"{old_cycles:,.0f} cycles", f"{new_cycles:,.0f} cycles"
-
-
-def _verdict(result: Result) -> str:
-    return verdict_at(result.verdict, result.stage if result.verdict in FAILING else "")
+    grown = [
+        name
+        for name, cycles in old.metrics.items()
+        if name.endswith("_cycles") and cycles and new.metrics.get(name, 0) > cycles * _GROWTH
+    ]
+    if grown:
+        was, now = (", ".join(f"{result.metrics[name]:,.0f} {name}" for name in grown) for result in (old, new))
+        yield "cycles_up", was, now
 
 
 def _table(changes: list[Change]) -> Table:

@@ -6,50 +6,61 @@ from . import tables
 from .diff import Diff
 from .layout import Table
 from .store import Run
-from .text import markdown
+from .text import NOT_CHECKED, markdown, place
 
 _ROW_LIMITS = (None, 1000, 300, 100, 30, 10, 3, 0)
 _TEXT_ROWS = 20
 _RESULT_FIELDS = [
     "case", "flow", "verdict", "stage", "expected", "evidence", "message", "known", "snr_db", "cosine", "max_error",
     "mean_error", "bound_ratio", "delegates", "quantized_ops", "pte_bytes", "seconds", "command",
+    "left_in_float", "skipped", "at_fault",
 ]  # fmt: skip
 _SUPPORT_LEGEND = """\
 | Word | Meaning |
 |---|---|
 | yes | in every case the backend took the operator itself, and the numbers were right |
-| partial | so in some cases, counted beside it; the rest were left to the CPU, unsupported or failing |
+| partial | so in some cases, counted beside it; the rest were left to the CPU or in float, unsupported or failing |
 | lowers | it compiled, and nothing ran it |
+| in float | on a quantized flow, the backend took it only where it was not quantized |
 | no | the backend took it in no case |
 | fails | no case passed, and some failed |
 | (reference), (emulator) | the numbers came from a reference model or an emulator, not from the device |
+| partly checked | the verdict does not cover all that the case declares; the run's summary says what is left out |
+| not checked here | its cases were skipped, or etsuite itself failed on them. Such cases are in no count |
 """
 
 
 def support_table(run: Run) -> Table:
     """The operator support table that a backend's documentation would publish."""
-    flows = sorted({result.flow for result in run.results})
-    rows = [[op, *(_support(cells[flow]) for flow in flows)] for op, cells in tables.operator_counts(run).items()]
-    return Table(["operator", *flows], rows)
+    return tables.operator_table(run, _support)
 
 
 def _support(outcomes: Counter[str]) -> str:
-    cases = outcomes.total() - outcomes["not_run"]
+    not_checked = outcomes[NOT_CHECKED] + outcomes[tables.SUITE_FAULT]
+    cases = outcomes.total() - outcomes["not_run"] - not_checked
     passed = sum(number for name, number in outcomes.items() if name.startswith("pass"))
     evidence = next((f" ({kind})" for kind in ("reference", "emulator") if outcomes[f"pass ({kind})"]), "")
-    failing = f", {outcomes['fail']} failing" if outcomes["fail"] else ""
+    lowered, floats, failed = outcomes["lowered"], outcomes[tables.IN_FLOAT], outcomes["fail"]
+    in_float = f", {floats} in float" if floats else ""
+    failing = f", {failed} failing" if failed else ""
     if not cases:
-        return ""
+        return NOT_CHECKED if not_checked else ""
     if passed:
-        return f"yes{evidence}" if passed == cases else f"partial{evidence}: {passed} of {cases}{failing}"
-    if outcomes["lowered"]:
-        return "lowers" if outcomes["lowered"] == cases else f"lowers: {outcomes['lowered']} of {cases}{failing}"
-    return f"fails: {outcomes['fail']} of {cases}" if failing else "no"
+        return f"yes{evidence}" if passed == cases else f"partial{evidence}: {passed} of {cases}{in_float}{failing}"
+    if lowered:
+        return "lowers" if lowered == cases else f"lowers: {lowered} of {cases}{in_float}{failing}"
+    if floats:
+        return "in float" if floats == cases else f"in float: {floats} of {cases}{failing}"
+    return f"fails: {failed} of {cases}" if failed else "no"
 
 
 def named_table(run: Run, name: str) -> Table:
     if name == "results":
-        return Table(_RESULT_FIELDS, [[getattr(result, key) for key in _RESULT_FIELDS] for result in run.results])
+        rows = [
+            [*(getattr(r, key) for key in _RESULT_FIELDS), place(r.culprit) if r.culprit else "", " ".join(r.unchecked)]
+            for r in run.results
+        ]
+        return Table([*_RESULT_FIELDS, "culprit", "unchecked"], rows)
     return support_table(run) if name == "support" else tables.as_table(tables.MAKERS[name](run))
 
 
@@ -90,6 +101,11 @@ def summary_json(run: Run, diff: Diff | None = None) -> dict[str, object]:
         "alarms": tables.alarms(run),
         "new_failures": [cause.as_dict() for cause in new],
         "known_failures": [cause.as_dict() for cause in known],
+        "lost": [{"flow": r.flow, "case": r.case, "lost": r.losses} for r in run.results if r.losses],
+        "suite_faults": [
+            {"flow": r.flow, "case": r.case, "error": r.suite_error} for r in run.results if r.suite_fault
+        ],
+        "not_checked": tables.not_checked(run).records(),
         "verdicts": named_table(run, "verdicts").records(),
         "delegation": named_table(run, "delegation").records(),
         "diff": diff.as_dict() if diff else None,

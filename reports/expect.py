@@ -10,13 +10,18 @@ import msgspec
 from packaging.version import Version
 
 from .causes import group_causes
-from .expectations import EXECUTION_STAGES, Entry, outcome, release
+from .comparison import VerdictChange, agree, compare
+from .expectations import Entry, outcome, release
 from .expectations_file import ExpectationsFile
+from .pruning import Pruning
 from .record import FAILING, ReportError, Result
 from .store import INFO_FILE, Run
-from .text import verdict_at
+from .text import count, verdict_at
+from .verdicts import TAKEN
 
 _NEEDS_NO_REASON = ("pass", "lowered", "fallback")
+
+_Quantization = tuple[int | None, int | None]  # quantized_ops and float_ops
 
 
 @dataclass
@@ -31,62 +36,78 @@ class Update:
     pruned: int = 0
     removed: list[Entry] = field(default_factory=list)  # none of their cases is so any more
     unmatched: list[Entry] = field(default_factory=list)  # the runs hold none of their cases
+    not_pruned: list[str] = field(default_factory=list)  # why pruning was asked for and not done
 
 
 def record_expectations(runs: Sequence[Run], out: Path, prune: bool = False) -> list[Update]:
     """Write or update `out`: one file, or a folder with a file per flow.
 
     A case that fails in one run, and passes or fails differently in another on the same version, is flaky.
-    With `prune`, cases that the runs do not hold are dropped, for the runs' own flows and versions.
+    With `prune`, cases that no longer exist are dropped, for the flows and versions on which the runs can show that.
     """
     seen: dict[Version, dict[tuple[str, str], list[Result]]] = defaultdict(lambda: defaultdict(list))
+    runs_on = defaultdict(list)
     for run in runs:
         version = release(run.info.packages.get("executorch", ""))
         if version is None:
             raise ReportError(f'{run.folder / INFO_FILE}: "packages" gives no version of executorch. Run again.')
+        runs_on[version].append(run)
         for result in run.results:
             seen[version][result.key].append(result)
     found = {version: {key: _sum_up(results) for key, results in held.items()} for version, held in seen.items()}
 
     flows_of = defaultdict(set)
     for flow in sorted({flow for held in found.values() for flow, _ in held}):
-        name = re.sub(r"[^\w.-]", "_", flow)
-        flows_of[out / f"{name}.toml" if out.is_dir() or not out.suffix else out].add(flow)
+        flows_of[_file_of(flow, out)].add(flow)
 
     files = [ExpectationsFile(path) for path in flows_of]  # a malformed file stops us before any is written
-    return [_update(file, flows_of[file.path], found, prune) for file in files]
+    return [_update(file, flows_of[file.path], found, runs_on if prune else {}) for file in files]
+
+
+def _file_of(flow: str, out: Path) -> Path:
+    if out.is_file() or (out.suffix and not out.is_dir()):
+        return out
+    name = re.sub(r"[^\w.-]", "_", flow) + ".toml"
+    return next((path for path in sorted(out.glob("*.toml")) if path.name.casefold() == name.casefold()), out / name)
 
 
 def _sum_up(results: list[Result]) -> Result:
     """What several runs say of one case. Where none of them fails, the last counts."""
-    told = [result for result in results if result.verdict != "not_run" and not result.suite_fault] or results
+    told = [result for result in results if result.conclusive]
+    if not told:
+        return results[-1]
     failures = [result for result in told if result.verdict in FAILING]
-    if all(result.stage in EXECUTION_STAGES for result in failures):
-        told = [result for result in told if result.verdict != "lowered"] or told
-    outcomes = sorted({verdict_at(*outcome(result.verdict, result.stage)) for result in told})
-    if not failures or len(outcomes) == 1:
+    # A run that could only lower the case does not contradict one that executed it.
+    told = [new for new in told if all(compare(old, new) is not VerdictChange.NOT_EXECUTED for old in told)]
+    if not failures or all(agree(told[-1], result) for result in told):
         return told[-1]
+    outcomes = sorted({verdict_at(*outcome(result.verdict, result.stage)) for result in told})
     return msgspec.structs.replace(failures[-1], verdict="flaky", message=f"from run to run: {', '.join(outcomes)}")
 
 
 def _update(
-    file: ExpectationsFile, flows: set[str], found: dict[Version, dict[tuple[str, str], Result]], prune: bool
+    file: ExpectationsFile,
+    flows: set[str],
+    found: dict[Version, dict[tuple[str, str], Result]],
+    prune_by: dict[Version, list[Run]],
 ) -> Update:
     update = Update(file.path)
     before = list(file.entries)
+    keys = {version: {(flow.casefold(), case) for flow, case in held} for version, held in found.items()}
     for entry in before:
-        runs = [held for version, held in found.items() if entry.holds_for(version)]
-        if runs and not any((entry.flow, case) in held for held in runs for case in entry.cases):
+        runs = [held for version, held in keys.items() if entry.holds_for(version)]
+        if runs and not any((entry.flow.casefold(), case) in held for held in runs for case in entry.cases):
             update.unmatched.append(replace(entry, cases=list(entry.cases)))
 
     for version, held in found.items():
         everything = list(held.values())
         for flow in sorted(flows):
             if results := {result.case: result for result in everything if result.flow == flow}:
-                _FlowUpdate(file, flow, version, results, update).apply(everything, prune)
+                pruning = Pruning(flow, prune_by[version]) if prune_by else None
+                _FlowUpdate(file, flow, version, results, update).apply(everything, pruning)
 
-    alive = {(entry.flow, entry.outcome, entry.reason) for entry in file.entries if entry.cases}
-    update.removed = [entry for entry in before if (entry.flow, entry.outcome, entry.reason) not in alive]
+    alive = {(entry.flow.casefold(), entry.outcome, entry.reason) for entry in file.entries if entry.cases}
+    update.removed = [entry for entry in before if (entry.flow.casefold(), entry.outcome, entry.reason) not in alive]
     update.written = file.save()
     return update
 
@@ -101,16 +122,26 @@ class _FlowUpdate:
     results: dict[str, Result]
     update: Update
 
-    def apply(self, everything: list[Result], prune: bool) -> None:
+    def apply(self, everything: list[Result], pruning: Pruning | None) -> None:
         had = {case: entry for entry in self._entries() if entry.holds_for(self.version) for case in entry.cases}
-        telling = {case: r for case, r in self.results.items() if _tells(r, had.get(case))}
-        outcomes = {case: outcome(result.verdict, result.stage) for case, result in telling.items()}
-        fresh = {case for case, result in telling.items() if case not in had or not _stands(had[case], result)}
-        gone = had.keys() - self.results.keys() if prune else set()
+        telling = {case: told for case, result in self.results.items() if (told := _told(result, had.get(case)))}
+        changed = {case for case, result in telling.items() if case in had and not _stands(had[case], result)}
+        recounted = {
+            case: _quantization(telling[case])
+            for case in (telling.keys() & had.keys()) - changed
+            if had[case].verdict in TAKEN and had[case].quantization != _quantization(telling[case])
+        }
+        fresh = (telling.keys() - had.keys()) | changed | recounted.keys()
+        gone = self._gone(set(had), pruning) if pruning else set()
         self.update.added += len(fresh - had.keys())
         self.update.changed += len(fresh & had.keys())
         self.update.unchanged += len(telling) - len(fresh)
         self.update.pruned += len(gone)
+
+        for entry in self._entries():
+            by_hand = entry.reason or entry.versions is None or self.file.has_comment(entry)
+            if by_hand and entry.holds_for(self.version):
+                fresh -= self._recount(entry, recounted)
 
         # "Every version but this one" cannot be written down: the versions that the file knows stand in for it.
         recorded = frozenset(version for entry in self._entries() for version in entry.versions or ())
@@ -118,7 +149,7 @@ class _FlowUpdate:
             if entry.holds_for(self.version):
                 self._move(entry, fresh | gone, (entry.versions or recorded) - {self.version})
         for entry in self._entries():
-            agreeing = {case for case in entry.cases if case in fresh and outcomes[case] == entry.outcome}
+            agreeing = {case for case in entry.cases if case in fresh and _is_listed(telling[case], entry)}
             if entry.versions and agreeing:
                 self._move(entry, agreeing, entry.versions | {self.version})
                 fresh -= agreeing
@@ -126,7 +157,35 @@ class _FlowUpdate:
         self._merge_twins()
 
     def _entries(self) -> list[Entry]:
-        return [entry for entry in self.file.entries if entry.flow == self.flow and entry.cases]
+        return [entry for entry in self.file.entries if entry.is_for(self.flow) and entry.cases]
+
+    def _gone(self, cases: set[str], pruning: Pruning) -> set[str]:
+        gone = pruning.gone(cases)
+        if gone and (obstacles := pruning.obstacles()):
+            self.update.not_pruned.append(
+                f"{self.flow}: kept {count(len(gone), 'case')} that the runs do not hold, since {'; '.join(obstacles)}"
+            )
+            return set()
+        return gone
+
+    def _recount(self, entry: Entry, counts: dict[str, _Quantization]) -> set[str]:
+        """Split an entry by what is quantized, keeping its comment and reason. Returns the cases that this settles."""
+        groups = defaultdict(list)
+        for case in entry.cases:
+            if case in counts:
+                groups[counts[case]].append(case)
+        cases = {case for group in groups.values() for case in group}
+        versions = frozenset([self.version]) if entry.versions else None
+        position = self.file.entries.index(entry) + 1
+        self._move(entry, cases, (entry.versions or frozenset()) - {self.version})
+        for (quantized, in_float), group in groups.items():
+            if entry.cases:
+                twin = replace(entry, versions=versions, cases=group, quantized_ops=quantized, float_ops=in_float)
+                self.file.entries.insert(position, twin)
+                position += 1
+            else:
+                entry.cases, entry.quantized_ops, entry.float_ops = group, quantized, in_float
+        return cases
 
     def _move(self, entry: Entry, cases: set[str], versions: frozenset[Version]) -> None:
         """Make the entry hold for other versions, as far as these cases go."""
@@ -148,26 +207,42 @@ class _FlowUpdate:
                 reason = on_file.most_common(1)[0][0]
             if cases := sorted(result.case for result in group if result.case in fresh):
                 verdict, stage = outcome(group[0].verdict, group[0].stage)
-                self.file.entries.append(Entry(self.flow, verdict, stage, reason, frozenset([self.version]), cases))
+                entry = Entry(self.flow, verdict, stage, reason, frozenset([self.version]), cases)
+                entry.quantized_ops, entry.float_ops = _quantization(group[0])
+                self.file.entries.append(entry)
 
     def _merge_twins(self) -> None:
         first: dict[object, Entry] = {}
         for entry in sorted(self._entries(), key=lambda entry: not self.file.has_comment(entry)):
-            twin = first.setdefault((entry.outcome, entry.reason, entry.versions), entry)
+            twin = first.setdefault((entry.outcome, entry.quantization, entry.reason, entry.versions), entry)
             if twin is not entry and not self.file.has_comment(entry):
                 twin.cases, entry.cases = sorted({*twin.cases, *entry.cases}), []
 
 
+def _quantization(result: Result) -> _Quantization:
+    """What an entry records. With nothing quantized there is nothing to lose, so all such cases share an entry."""
+    if result.verdict not in TAKEN or result.quantized_ops is None:
+        return None, None
+    return result.quantized_ops, result.float_ops if result.quantized_ops else None
+
+
+def _is_listed(result: Result, entry: Entry) -> bool:
+    return agree(entry, result) and entry.quantization == _quantization(result)
+
+
 def _stands(entry: Entry, result: Result) -> bool:
     """No run can show that a case has stopped being flaky: only a person removes such an entry."""
-    return entry.foresees(result) or (entry.verdict == "flaky" and result.verdict != "unsupported")
+    return agree(entry, result) or (entry.verdict == "flaky" and compare(entry, result) is VerdictChange.SAME)
 
 
-def _tells(result: Result, entry: Entry | None) -> bool:
-    """Whether a result says what to expect. One that could only be lowered does not overrule one that ran."""
-    if result.verdict == "lowered" and entry and (entry.verdict == "pass" or entry.needs_execution):
-        return False
-    return result.verdict != "not_run" and not result.suite_fault
+def _told(result: Result, entry: Entry | None) -> Result | None:
+    """The result as it is to be recorded, or None if it does not say what to expect."""
+    if not result.conclusive:
+        return None
+    if entry and compare(entry, result) is VerdictChange.NOT_EXECUTED:
+        # Lowering does not overrule a verdict that took a runner, but it does show what is quantized.
+        return msgspec.structs.replace(result, verdict="pass") if entry.verdict == "pass" else None
+    return result
 
 
 def _groups(results: list[Result], everything: list[Result]) -> Iterator[tuple[str, list[Result]]]:
@@ -176,4 +251,9 @@ def _groups(results: list[Result], everything: list[Result]) -> Iterator[tuple[s
         for cause in group_causes([result for result in results if result.verdict in wanted], everything):
             yield cause.reason, cause.results
     for verdict in reversed(_NEEDS_NO_REASON):
-        yield "", [result for result in results if result.verdict == verdict]
+        alike = defaultdict(list)
+        for result in results:
+            if result.verdict == verdict:
+                alike[_quantization(result)].append(result)
+        for counts in sorted(alike, key=lambda counts: (counts[0] or 0, counts[1] or 0)):
+            yield "", alike[counts]

@@ -9,7 +9,7 @@ import tomlkit
 from packaging.version import Version
 
 from .expectations import ENTRY_HEADER, Entry, check_conflicts, parse_entries, read_text
-from .store import replace_file, writing
+from .files import refuse_run_file, replace_file, writing
 
 _PREAMBLE = "# Written by `etsuite expect`, which keeps your comments and reasons.\n"
 _ARRAY_TOKEN = re.compile(r"""\"\"\".*?\"\"\"|'''.*?'''|"(?:[^"\\]|\\.)*"|'[^']*'|#[^\n]*|\n""", re.DOTALL)
@@ -21,6 +21,7 @@ class _Source:
 
     versions: frozenset[Version] | None
     cases: list[str]
+    quantization: tuple[int | None, int | None]
     above: str  # the comment that touches its header
     body: str
     below: str = ""  # comments that stand apart, and outlive the entry
@@ -40,6 +41,7 @@ class ExpectationsFile:
     """
 
     def __init__(self, path: Path) -> None:
+        refuse_run_file(path)
         self.path = path
         self._text = read_text(path) if path.exists() else ""
         self.entries = parse_entries(self._text, path)
@@ -54,7 +56,7 @@ class ExpectationsFile:
         for entry, start, end in zip(self.entries, starts, [*starts[1:], None], strict=False):
             rest, next_above = _detach_comment(self._text[start:end]) if end else (self._text[start:], "")
             body, below = _detach_tail(rest)
-            self._sources[entry] = _Source(entry.versions, list(entry.cases), above, body, below)
+            self._sources[entry] = _Source(entry.versions, list(entry.cases), entry.quantization, above, body, below)
             above = next_above
 
     def has_comment(self, entry: Entry) -> bool:
@@ -88,7 +90,7 @@ class ExpectationsFile:
         source = self._sources.get(entry)
         if source is None:
             return bool(entry.cases)
-        return (source.versions, source.cases) != (entry.versions, entry.cases)
+        return (source.versions, source.cases, source.quantization) != (entry.versions, entry.cases, entry.quantization)
 
     def _body(self, entry: Entry, source: _Source | None) -> str:
         if source and not self._changed(entry):
@@ -105,12 +107,21 @@ class ExpectationsFile:
             table["executorch"] = [str(version) for version in sorted(entry.versions)]
         if source is None or source.cases != entry.cases:
             table["cases"] = tomlkit.array(self._case_list(entry))
+        if entry.quantization != (source.quantization if source else (None, None)):
+            cases = table.item("cases")
+            del table["cases"]  # the long list stays last
+            for key, number in zip(("quantized_ops", "float_ops"), entry.quantization, strict=True):
+                if number is None:
+                    table.pop(key, None)
+                else:
+                    table[key] = number
+            table["cases"] = cases
         return tomlkit.dumps(document)
 
     def _case_list(self, entry: Entry) -> str:
         lines = []
         for case in entry.cases:
-            comments = self._comments[entry.flow, entry.outcome, case]
+            comments = self._comments[entry.flow.casefold(), entry.outcome, case]
             # Spelled out here, since tomlkit writes ESC as \e, which tomllib does not read.
             quoted = re.sub(r'["\\\x00-\x1f\x7f]', lambda found: f"\\u{ord(found[0]):04x}", case)
             lines += [*comments.above, f'"{quoted}",  {comments.beside}'.rstrip()]
@@ -127,7 +138,7 @@ class ExpectationsFile:
             if token == "\n":
                 same_line = False
             elif not token.startswith("#"):
-                last, same_line = self._comments[entry.flow, entry.outcome, next(cases)], True
+                last, same_line = self._comments[entry.flow.casefold(), entry.outcome, next(cases)], True
                 last.above, waiting = waiting, []
             elif last and same_line:
                 last.beside = token

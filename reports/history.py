@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from .expectations import EXECUTION_STAGES
+from .comparison import Outcome, VerdictChange, compare
 from .layout import Table
 from .record import FAILING, Result
 from .store import load_info, load_run
+from .text import NOT_CHECKED, marked_verdict
 
 _FLAKY_FLIPS = 3  # two are a break and its fix
 _RECENT = 30  # runs shown in a case's timeline
-_TREND_VERDICTS = ("pass", "fallback", "lowered", "unsupported")
+_TREND_VERDICTS = ("pass", "pass (in float)", "fallback", "lowered", "lowered (in float)", "unsupported", NOT_CHECKED)
+_TREND_FIGURES = ("failing", "not run", "partly checked", "median SNR dB")
 
 
 @dataclass
@@ -28,12 +30,12 @@ class History:
 class _Track:
     """One case on one flow, so far. Only this is kept of a run, so that memory does not grow with their number."""
 
-    marks: str = ""  # per run: . fine, F failed, ~ flaky within the run, - absent or not executed
+    marks: str = ""  # per run: . fine, F failed, ~ flaky within the run, - absent, or not tried
     verdict: str = ""
+    stage: str = ""
     since: str = ""
     last_good: str = ""
     first_failed: str = ""
-    ran_and_failed: bool = False
     flips: int = 0
     setup: int = 0
     flipped_alone: bool = False  # with the same seed, packages and program
@@ -50,8 +52,7 @@ class _Track:
             self.first_failed = self.first_failed or run
         mark = "~" if result.verdict == "flaky" else "F" if failing else "."
         self.marks = self.marks.ljust(position, "-") + mark
-        self.ran_and_failed = failing and result.stage in EXECUTION_STAGES
-        self.verdict, self.setup = result.verdict, hash((setup, result.pte_sha256))
+        self.verdict, self.stage, self.setup = result.verdict, result.stage, hash((setup, result.pte_sha256))
 
     @property
     def flaky_because(self) -> str:
@@ -94,7 +95,7 @@ def read_history(folders: Sequence[Path], case: str = "") -> History:
             flaky.append([name, flow, track.flaky_because, timeline])
     return History(
         Table(
-            ["flow", "run", "date", "executorch", "cases", *_TREND_VERDICTS, "failing", "not run", "median SNR dB"],
+            ["flow", "run", "date", "executorch", "cases", *_TREND_VERDICTS, *_TREND_FIGURES],
             sorted(trends, key=lambda row: str(row[0])),
         ),
         Table(["case", "flow", "verdict", "failing since", "last good", "first failed", "timeline"], failing),
@@ -104,8 +105,13 @@ def read_history(folders: Sequence[Path], case: str = "") -> History:
 
 
 def _informs(result: Result, track: _Track | None) -> bool:
-    """A night that could only lower a case does not clear it of a failure."""
-    return result.verdict != "not_run" and not (result.verdict == "lowered" and track and track.ran_and_failed)
+    """A night that only lowered a case, or did not try it, does not clear it of a failure."""
+    if not result.conclusive:
+        return False
+    if track is None or track.verdict not in FAILING:
+        return True
+    change = compare(Outcome(track.verdict, track.stage), result)
+    return change not in (VerdictChange.NOT_EXECUTED, VerdictChange.NOW_UNSUPPORTED)
 
 
 def _newest_first(track: _Track) -> int:
@@ -113,8 +119,10 @@ def _newest_first(track: _Track) -> int:
 
 
 def _trend(results: list[Result]) -> list[float | None]:
-    counts: Counter[str] = Counter(result.verdict for result in results)
-    snrs = [result.snr_db for result in results if result.snr_db is not None]
+    counts: Counter[str] = Counter(map(marked_verdict, results))
+    # What was left in float is all but exact, and would hide the loss of what was quantized.
+    snrs = [result.snr_db for result in results if result.snr_db is not None and not result.left_in_float]
     failing = sum(number for verdict, number in counts.items() if verdict in FAILING) - counts["not_run"]
+    partly_checked = sum(result.partly_checked for result in results)
     fine = [counts[verdict] for verdict in _TREND_VERDICTS]
-    return [len(results), *fine, failing, counts["not_run"], median(snrs) if snrs else None]
+    return [len(results), *fine, failing, counts["not_run"], partly_checked, median(snrs) if snrs else None]

@@ -12,7 +12,7 @@ from .text import some
 def merge_runs(runs: Sequence[Run], out: Path, allow_missing: bool = False) -> Run:
     """The runs as one, not yet stored. With `allow_missing`, a missing shard only makes it incomplete."""
     _check_alike(runs)
-    missing = _missing_shards(runs)
+    missing = missing_shards(runs)
     if missing and not allow_missing:
         raise ReportError(f"{'; '.join(missing)}. Run what is missing, or merge without it with --allow-missing.")
 
@@ -43,6 +43,9 @@ def merge_runs(runs: Sequence[Run], out: Path, allow_missing: bool = False) -> R
         non_delegating=sorted({flow for info in infos for flow in info.non_delegating}),
         selection=infos[0].selection if len({info.selection for info in infos}) == 1 else "",
         plan={flow: sorted(cases) for flow, cases in sorted(plan.items())},
+        deselected=sorted({case for info in infos for case in info.deselected}),
+        narrowed_by=sorted({argument for info in infos for argument in info.narrowed_by}),
+        warnings=list(dict.fromkeys(warning for info in infos for warning in info.warnings)),
     )
     return Run(out, info, [results[key] for key in sorted(results)], missing)
 
@@ -60,11 +63,13 @@ def _check_alike(runs: Sequence[Run]) -> None:
                 )
 
 
-def _missing_shards(runs: Sequence[Run]) -> list[str]:
+def missing_shards(runs: Sequence[Run]) -> list[str]:
+    """A sentence for each shard that belongs with these runs and is not among them."""
     families: dict[tuple[str, int], dict[int, Run]] = defaultdict(dict)
     family_of: dict[str, tuple[tuple[str, int], Path]] = {}
     for run in runs:
-        if run.info.shard is None:
+        # A shard that was killed before it had a plan cannot say where it belongs, so it counts as missing.
+        if run.info.shard is None or not (run.info.selection or run.info.plan or run.info.complete):
             continue
         index, shards = run.info.shard
         family = run.info.selection, shards
@@ -88,7 +93,7 @@ def _missing_shards(runs: Sequence[Run]) -> list[str]:
 
 
 def _flows(runs: Iterable[Run]) -> str:
-    return some(sorted({flow for run in runs for flow in run.info.plan}))
+    return some(sorted({flow for run in runs for flow in run.info.plan})) or "the run"
 
 
 def _joined(mappings: list[dict[str, str]]) -> dict[str, str]:

@@ -17,11 +17,12 @@ from .documents import provenance
 from .record import FAILING, VERDICTS, Result
 from .store import Run
 from .tables import alarms, new_and_known
-from .text import clip, printable, printable_lines
+from .text import NOT_CHECKED, clip, marked_verdict, printable, printable_lines, suite_fault_in_words, verdict_at
 
 _SCRIPTS = ("data.js", "overview.js", "cases.js", "page.js")
 _MESSAGE_LENGTH = 2000
 _LOG_LINES = 15
+_TRACEBACK_LINES = 60
 
 
 def render_html(run: Run, diff: Diff | None = None) -> str:
@@ -53,17 +54,23 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
     row_of = {id(result): row for row, result in enumerate(results)}
     cause_of = {id(result): index for index, cause in enumerate(causes) for result in cause.results}
     return {
-        "verdicts": VERDICTS,
+        "verdicts": [*(name for verdict in VERDICTS for name in (verdict, f"{verdict} (in float)")), NOT_CHECKED],
         "failing": sorted(FAILING),
         "columns": {
             "case": _column(r.case for r in results),
             "flow": _column(r.flow for r in results),
-            "verdict": _column(r.verdict for r in results),
+            "verdict": _column(map(marked_verdict, results)),
             "stage": _column(r.stage for r in results),
             "evidence": _column(r.evidence for r in results),
             "status": _column(map(_status, results)),
             "about": _column(tuple(r.about) for r in results),
             "credited": _column(tuple(r.credited) for r in results),
+            "inFloat": _column(tuple(r.taken if r.left_in_float else r.credited_in_float) for r in results),
+            "unchecked": _column(tuple(r.unchecked) for r in results),
+            "losses": _column(tuple(r.losses) for r in results),
+            "suiteFault": _column(map(suite_fault_in_words, results)),
+            "culprit": _column(f"{c.name}, {c.file}:{c.line}" if (c := r.culprit) else "" for r in results),
+            "traceback": _column(_traceback(r.traceback) for r in results),
             "tags": _column(tuple(r.tags) for r in results),
             "cpuOps": _column(tuple(r.cpu_ops) for r in results),
             "eagerOps": _column(tuple(r.eager_ops) for r in results),
@@ -71,7 +78,7 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
             "log": _column(tuple(printable_lines(r.log)[-_LOG_LINES:]) for r in results),
             "worst": _column(r.worst if r.verdict in FAILING else "" for r in results),
             "known": _column(r.known for r in results),
-            "baseline": _column(r.baseline for r in results),
+            "baseline": _column(verdict_at(r.baseline, r.baseline_stage) for r in results),
             "metrics": _column(tuple(f"{name} {value:,.7g}" for name, value in r.metrics.items()) for r in results),
             # Cut at the case's id, the commands of a flow are all the same.
             "command": _column(tuple(r.command.split(r.case)) if r.case else (r.command,) for r in results),
@@ -83,6 +90,7 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
             "maxError": [_short(r.max_error) for r in results],
             "delegated": [sum(r.delegated_ops.values()) for r in results],
             "cpu": [sum(r.cpu_ops.values()) for r in results],
+            "partlyChecked": [int(r.partly_checked) for r in results],
             "quantized": [r.quantized_ops for r in results],
             "bytes": [r.pte_bytes for r in results],
         },
@@ -98,8 +106,16 @@ def _column(values: Iterable[Hashable]) -> dict[str, list[Any]]:
     return {"rows": rows, "values": [printable(v) if isinstance(v, str) else [*map(printable, v)] for v in index]}
 
 
+def _traceback(text: str) -> tuple[str, ...]:
+    """A chained error has its root cause at the top, so a long traceback loses its middle."""
+    lines, half = printable_lines(text), _TRACEBACK_LINES // 2
+    if len(lines) > _TRACEBACK_LINES:
+        lines[half:-half] = [f"... results.jsonl has the {len(lines) - 2 * half:,} lines between ..."]
+    return tuple(lines)
+
+
 def _status(result: Result) -> str:
-    if result.lost_delegation:
+    if result.losses:
         return "lost"
     if result.fails_run:
         return "new"
@@ -118,7 +134,7 @@ def _cause(cause: Cause, row_of: dict[int, int]) -> dict[str, Any]:
         "verdict": cause.verdict,
         "stage": printable(cause.stage),
         "fault": cause.fault,
-        "known": cause.example.expected,
+        "known": cause.example.expected and not cause.example.suite_fault,
         "example": row_of[id(cause.example)],
     }
 

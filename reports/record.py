@@ -5,10 +5,10 @@ from typing import Literal
 import msgspec
 
 from .comparison import Outcome, VerdictChange, compare
-from .verdicts import FAILING, TAKEN, Verdict
+from .verdicts import FAILING, TAKEN, WRONG_NUMBERS, Verdict
 from .verdicts import VERDICTS as VERDICTS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Evidence = Literal["runtime", "emulator", "reference", "device", "none"]
 AtFault = Literal["", "case", "export", "quantizer", "backend", "portable kernel", "etsuite"]
@@ -104,6 +104,11 @@ class Result(msgspec.Struct, kw_only=True):
         return self.verdict in TAKEN and self.quantized_ops == 0 and self.float_ops != 0
 
     @property
+    def partly_checked(self) -> bool:
+        """Nothing was found wrong, but the verdict does not cover all that the case declares."""
+        return bool(self.unchecked) and self.verdict not in FAILING
+
+    @property
     def taken(self) -> list[str]:
         """The operators of `about` that the backend took, quantized or not."""
         return self.credited + self.credited_in_float
@@ -139,7 +144,9 @@ class Result(msgspec.Struct, kw_only=True):
     @property
     def wrong_before_lowering(self) -> bool:
         """The quantized graph itself is wrong, whatever a backend makes of it."""
-        return self.verdict == "quant_loss" or self.message.startswith(AFTER_QUANTIZING)
+        if self.at_fault:
+            return self.at_fault == "quantizer" and self.verdict in WRONG_NUMBERS
+        return self.verdict == "quant_loss" or (self.verdict in WRONG_NUMBERS and self.stage == "quantize")
 
 
 class RunInfo(msgspec.Struct, kw_only=True):

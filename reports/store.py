@@ -4,7 +4,7 @@ import gc
 import math
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,10 +12,10 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
+from .files import INFO_FILE, RESULTS_FILE, append_lines, replace_file, writing
+from .migration import info_from_format_1, result_from_format_1
 from .record import FORMAT_VERSION, ReportError, Result, RunInfo
-
-INFO_FILE = "run.json"
-RESULTS_FILE = "results.jsonl"
+from .text import count
 
 _Record = TypeVar("_Record", Result, RunInfo)
 
@@ -29,7 +29,10 @@ class Run:
 
 
 class RunWriter:
-    """Writes a run as it goes, so that a killed process loses no finished result."""
+    """Writes a run as it goes, so that a killed process loses no finished result.
+
+    A result that could not be written, for a full disk or a Ctrl-C, is written by the next `add` or `finish`.
+    """
 
     def __init__(self, folder: Path, info: RunInfo) -> None:
         self._attach(folder, info, [])
@@ -42,14 +45,16 @@ class RunWriter:
         writer = cls.__new__(cls)
         writer._attach(folder, run.info, [result for result in run.results if result.verdict != "not_run"])
         writer.info.complete = False
-        writer.save_info()
+        # The results go first: run.json must not claim a format that they do not have yet.
         replace_file(writer.folder / RESULTS_FILE, map(_line, writer.results))
+        writer.save_info()
         return writer
 
     def _attach(self, folder: Path, info: RunInfo, results: list[Result]) -> None:
         self.folder = Path(folder).absolute()  # a test may change the working directory
         self.info = info
         self.results = results
+        self._written = len(results)
         self._lock = threading.RLock()
 
     def save_info(self) -> None:
@@ -58,26 +63,58 @@ class RunWriter:
 
     def add(self, result: Result) -> None:
         result = _storable(result)
-        with self._lock, writing(self.folder), open(self.folder / RESULTS_FILE, "ab") as file:
-            file.write(_line(result))
+        with self._lock:
             self.results.append(result)
+            self._write_results()
+
+    def forget(self, keys: Collection[tuple[str, str]]) -> None:
+        """Drop the results with these keys, for a test that starts again."""
+        with self._lock:
+            kept = [result for result in self.results if result.key not in keys]
+            if len(kept) < len(self.results):
+                replace_file(self.folder / RESULTS_FILE, map(_line, kept))
+                self.results, self._written = kept, len(kept)
 
     def finish(self, interrupted: bool = False) -> Run:
-        """Account for every planned case, and say whether the run is complete."""
+        """Account for every planned case, and say whether the run is complete. If it raises, it can be called again."""
         with self._lock:
-            for result in _unreached(_storable(self.info), self.results):
-                self.add(result)
+            self.results += _unreached(_storable(self.info), self.results)
+            self._write_results()
             results = _latest(self.results)
             self.info.complete = not interrupted and all(result.verdict != "not_run" for result in results)
             self.save_info()
             return Run(self.folder, self.info, results)
 
+    def _write_results(self) -> None:
+        # After a failed attempt this may repeat a line, of which a reader keeps the later.
+        append_lines(self.folder / RESULTS_FILE, map(_line, self.results[self._written :]))
+        self._written = len(self.results)
+
 
 def save_run(run: Run) -> None:
     """Store a whole run, made of loaded results, in a folder that holds none."""
     _claim(run.folder, run.info)
-    replace_file(run.folder / RESULTS_FILE, map(_line, run.results))
-    replace_file(run.folder / INFO_FILE, [_info_bytes(run.info)])
+    with _released_on_failure(run.folder):
+        replace_file(run.folder / RESULTS_FILE, map(_line, run.results))
+        replace_file(run.folder / INFO_FILE, [_info_bytes(run.info)])
+
+
+def why_partial(run: Run, *, shard_is_whole: bool = False) -> list[str]:
+    """Why the run cannot stand for a whole selection of cases. Each reason follows the words "the run"."""
+    reasons = []
+    if not run.info.complete:
+        unreached = sum(result.verdict == "not_run" for result in run.results)
+        if unreached:
+            reasons.append(f"is INCOMPLETE: {unreached:,} of {count(len(run.results), 'case')} not run")
+        elif run.results:
+            reasons.append("is INCOMPLETE: it was cut short, or lacks a shard or a test file")
+        else:
+            reasons.append("is INCOMPLETE: it ended before its first case")
+    elif not any(result.conclusive for result in run.results):
+        reasons.append("CHECKED NO CASE")
+    if run.info.shard and run.info.shard[1] > 1 and not shard_is_whole:
+        reasons.append("is only shard {}/{}: etsuite merge joins it with the others".format(*run.info.shard))
+    return reasons
 
 
 def load_run(folder: Path, *, lean: bool = False) -> Run:
@@ -89,12 +126,16 @@ def load_run(folder: Path, *, lean: bool = False) -> Run:
     run = Run(folder, load_info(folder), [])
     with _gc_paused():
         results = _read_results(folder / RESULTS_FILE, run.warnings)
+        if run.info.format_version < 2:
+            results = map(result_from_format_1, results)
+        run.info.format_version = FORMAT_VERSION
         run.results = _latest(map(_lean, results) if lean else results)
         run.results += _unreached(run.info, run.results)
     unreached = sum(result.verdict == "not_run" for result in run.results)
     if unreached or not run.info.complete:
         run.info.complete = False
-        run.warnings.append(f"{folder}: the run is incomplete: {unreached} of {len(run.results)} cases were not run")
+        detail = f": {unreached} of {len(run.results)} cases were not run" if unreached else ""
+        run.warnings.append(f"{folder}: the run is incomplete{detail}")
     return run
 
 
@@ -110,31 +151,14 @@ def load_info(folder: Path) -> RunInfo:
                 f"{path}:{line}: this run has format {version}, and this etsuite reads up to {FORMAT_VERSION}. "
                 "Upgrade etsuite."
             )
-        return msgspec.json.decode(data, type=RunInfo)
+        info = msgspec.json.decode(data, type=RunInfo)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ReportError(
             f"{path}:{_error_line(data, error)}: not a description of a run: {error}. Restore the file, or run again."
         ) from None
-
-
-def replace_file(path: Path, chunks: Iterable[bytes]) -> None:
-    """Write a file so that a reader sees the old contents or the new, never a part."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    with writing(path):
-        try:
-            with open(draft, "wb") as file:
-                file.writelines(chunks)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ReportError(f"{path}: cannot be written: {error.strerror}. Choose a place that can.") from None
+    if version < 2:
+        info_from_format_1(info)
+    return info
 
 
 @contextmanager
@@ -168,13 +192,25 @@ def _claim(folder: Path, info: RunInfo) -> None:
     taken = ReportError(f"{folder} already holds a run, which is never overwritten. Choose another folder.")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        if (folder / INFO_FILE).exists():
+        if os.path.lexists(folder / INFO_FILE):
             raise taken
         try:
             (folder / RESULTS_FILE).touch(exist_ok=False)  # of two runs that race for the folder, one gets here
         except FileExistsError:
             raise taken from None
-    replace_file(folder / INFO_FILE, [_info_bytes(msgspec.structs.replace(info, complete=False))])
+    with _released_on_failure(folder):
+        replace_file(folder / INFO_FILE, [_info_bytes(msgspec.structs.replace(info, complete=False))])
+
+
+@contextmanager
+def _released_on_failure(folder: Path) -> Iterator[None]:
+    """For a folder that we just claimed, and that holds no result of its own: the same command can then be repeated."""
+    try:
+        yield
+    except BaseException:
+        for name in (INFO_FILE, RESULTS_FILE):
+            (folder / name).unlink(missing_ok=True)
+        raise
 
 
 def _read_results(path: Path, warnings: list[str]) -> Iterator[Result]:
@@ -187,7 +223,7 @@ def _read_results(path: Path, warnings: list[str]) -> Iterator[Result]:
                 if line.isspace():
                     continue
                 if line.endswith(b"\n"):
-                    raise ReportError(f"{path}:{number}: not a result: {error}. Mend or delete that line.") from None
+                    raise ReportError(f"{path}:{number}: not a result: {error}. Fix or delete that line.") from None
                 warnings.append(f"{path}:{number}: the last line is cut off, and was left out")
 
 

@@ -1,6 +1,7 @@
 """A run's tables, as files in its folder and as the summary that ends it in the terminal."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 import pandas as pd
@@ -8,8 +9,21 @@ import pandas as pd
 from .causes import Cause, group_causes
 from .layout import Table, cause_lines, cause_table, tally
 from .record import FAILING, VERDICTS, Result
-from .store import Run, replace_file
-from .text import clip, count, markdown, printable, verdict_at
+from .store import Run, replace_file, why_partial
+from .text import (
+    NOT_CHECKED,
+    clip,
+    count,
+    first_line,
+    markdown,
+    marked_verdict,
+    outcome_in_words,
+    printable,
+    quantized_share,
+    suite_fault_in_words,
+    verdict_at,
+)
+from .verdicts import TAKEN
 
 TITLES = {
     "verdicts": "Verdicts",
@@ -22,19 +36,31 @@ _WORST_ROWS = 10
 _CAUSES = 20
 _REDUCE_HINT = "For a short script of a built-in case: etsuite reduce CASE --flow NAME"
 _TERMINAL_ACCURACY = ["case", "flow", "verdict", "evidence", "max error", "mean error", "SNR dB", "cosine", "of bound"]
-_OUTCOMES = ["pass", "pass (emulator)", "pass (reference)", "fallback", "lowered", "unsupported", "fail", "not_run"]
+IN_FLOAT = "in float"
+SUITE_FAULT = "etsuite's fault"
+PARTLY_CHECKED = "partly checked"
+_OUTCOMES = [
+    "pass", "pass (emulator)", "pass (reference)", IN_FLOAT, "fallback", "lowered", "unsupported", "fail", "not_run",
+    NOT_CHECKED, SUITE_FAULT,
+]  # fmt: skip
+_COUNTED = [
+    *(name for verdict in VERDICTS for name in (verdict, f"{verdict} ({IN_FLOAT})")),
+    NOT_CHECKED,
+    *(f"{verdict} (known)" for verdict in VERDICTS),
+]
 
 
 def verdict_counts(run: Run) -> pd.DataFrame:
-    """A row per flow. A failing verdict has a column for new failures and another for known ones."""
+    """A row per flow. Known failures, and passes that were left in float, have columns of their own."""
     frame = pd.DataFrame(
-        [(r.flow, r.verdict + (" (known)" if r.expected and r.verdict in FAILING else "")) for r in run.results],
+        [(r.flow, f"{r.verdict} (known)" if _is_known(r) else marked_verdict(r)) for r in run.results],
         columns=["flow", "verdict"],
     )
     counts = frame.value_counts().unstack(fill_value=0)
-    order = [*VERDICTS, *(f"{verdict} (known)" for verdict in VERDICTS)]
-    counts = counts.reindex(columns=[name for name in order if name == "pass" or name in counts], fill_value=0)
+    counts = counts.reindex(columns=[name for name in _COUNTED if name == "pass" or name in counts], fill_value=0)
     counts.insert(0, "cases", counts.sum(axis="columns"))
+    if partly := Counter(r.flow for r in run.results if r.partly_checked):
+        counts[f"of all, {PARTLY_CHECKED}"] = [partly[flow] for flow in counts.index]
     evidence = Counter((r.flow, r.evidence) for r in run.results if r.evidence != "none")
     counts["evidence"] = [
         ", ".join(f"{number} {kind}" for (own, kind), number in evidence.most_common() if own == flow) or "none"
@@ -43,13 +69,25 @@ def verdict_counts(run: Run) -> pd.DataFrame:
     return counts.reset_index()
 
 
+def _is_known(result: Result) -> bool:
+    return result.expected and result.verdict in FAILING and not result.suite_fault
+
+
 def operator_outcome(result: Result, operator: str) -> str:
-    """What one result shows about one of its operators. A pass counts only if the backend took that very operator."""
-    if result.verdict == "pass":
-        if operator not in result.credited:
-            return "fallback"
-        return f"pass ({result.evidence})" if result.evidence in ("emulator", "reference") else "pass"
-    return "fail" if result.verdict in FAILING and result.verdict != "not_run" else result.verdict
+    """What one result shows about one of its operators.
+
+    A pass counts only if the backend took that very operator, and on a quantized flow only if it took it quantized.
+    """
+    if not result.conclusive:
+        return SUITE_FAULT if result.suite_fault else marked_verdict(result)
+    if result.verdict not in TAKEN:
+        return "fail" if result.verdict in FAILING else result.verdict
+    if operator not in result.taken:
+        return "fallback"
+    if result.left_in_float or operator in result.credited_in_float:
+        return IN_FLOAT
+    weaker = result.verdict == "pass" and result.evidence in ("emulator", "reference")
+    return f"pass ({result.evidence})" if weaker else result.verdict
 
 
 def operator_counts(run: Run) -> dict[str, dict[str, Counter[str]]]:
@@ -61,13 +99,26 @@ def operator_counts(run: Run) -> dict[str, dict[str, Counter[str]]]:
     return dict(sorted(counts.items()))
 
 
-def operator_matrix(run: Run) -> pd.DataFrame:
+def operator_table(run: Run, in_words: Callable[[Counter[str]], str]) -> Table:
+    """A row per operator and a column per flow. A cell also says how many of its cases were only partly checked."""
     flows = sorted({result.flow for result in run.results})
+    partly = Counter((operator, r.flow) for r in run.results if r.partly_checked for operator in r.about)
+
+    def cell(outcomes: Counter[str], partly_checked: int) -> str:
+        return in_words(outcomes) + (f" ({partly_checked} {PARTLY_CHECKED})" if partly_checked else "")
+
     rows = [
-        [operator, *(", ".join(f"{n} {name}" for name in _OUTCOMES if (n := cells[flow][name])) for flow in flows)]
+        [operator, *(cell(cells[flow], partly[operator, flow]) for flow in flows)]
         for operator, cells in operator_counts(run).items()
     ]
-    return pd.DataFrame(rows, columns=["operator", *flows])
+    return Table(["operator", *flows], rows)
+
+
+def operator_matrix(run: Run) -> pd.DataFrame:
+    table = operator_table(
+        run, lambda outcomes: ", ".join(f"{n} {name}" for name in _OUTCOMES if (n := outcomes[name]))
+    )
+    return pd.DataFrame(table.rows, columns=table.header)
 
 
 def accuracy(run: Run) -> pd.DataFrame:
@@ -81,6 +132,8 @@ def accuracy(run: Run) -> pd.DataFrame:
         ],
         columns=_TERMINAL_ACCURACY,
     )
+    figures[IN_FLOAT] = pd.Series([r.left_in_float or None for r in results], dtype=object)
+    figures["not checked"] = pd.Series([" ".join(r.unchecked) or None for r in results], dtype=object)
     metrics = pd.DataFrame([result.metrics for result in results]).sort_index(axis="columns")
     return pd.concat([figures, metrics], axis="columns")
 
@@ -91,7 +144,7 @@ def delegation(run: Run) -> pd.DataFrame:
     rows = [
         (
             *(r.flow, 1, int(r.delegates > 0), sum(r.delegated_ops.values()), sum(r.cpu_ops.values())),
-            *(r.quantized_ops or 0, r.float_ops or 0, int(r.quantized_ops == 0)),
+            *(r.quantized_ops or 0, r.float_ops or 0, int(r.quantized_ops == 0 and r.float_ops != 0)),
         )
         for r in run.results
     ]
@@ -122,38 +175,56 @@ def all_tables(run: Run) -> dict[str, Table]:
 
 def new_and_known(run: Run) -> tuple[list[Cause], list[Cause]]:
     failures = [r for r in run.results if r.verdict in FAILING and r.verdict != "not_run"]
-    new, known = ([r for r in failures if r.expected is expected] for expected in (False, True))
+    new, known = ([r for r in failures if _is_known(r) is known] for known in (False, True))
     return group_causes(new, run.results), group_causes(known, run.results)
 
 
 def alarms(run: Run) -> list[str]:
     """What a reader must not miss, even where nothing failed."""
-    flows = {r.flow for r in run.results if r.verdict != "not_run"}
+    flows = {r.flow for r in run.results if r.conclusive}
     # A backend that rewrites operators has no delegate, and passes only where it rewrote one.
-    acted = {r.flow for r in run.results if r.delegates or r.credited or r.verdict == "pass"}
+    acted = {r.flow for r in run.results if r.delegates or r.taken or r.verdict == "pass"}
     idle = flows - acted - set(run.info.non_delegating)
     lines = [f"{flow} DELEGATED NOTHING in this run: no result here tests its backend" for flow in sorted(idle)]
-    if not run.info.complete:
-        unreached = sum(result.verdict == "not_run" for result in run.results)
-        lines.append(f"The run is INCOMPLETE: {unreached:,} of {count(len(run.results), 'case')} not run")
-    return lines
+    return [*lines, *run.info.warnings, *(f"The run {reason}" for reason in why_partial(run))]
 
 
 def changes(run: Run) -> dict[str, Table]:
     """Results that need a look though they are no new failures, by heading."""
-    kinds = {
-        "Lost delegation": [r for r in run.results if r.lost_delegation],
-        "Fixed since the baseline (etsuite expect records them)": [r for r in run.results if r.fixed],
-        "Faults of etsuite's shortcuts (run with --et-stock)": [r for r in run.results if r.suite_fault],
+    kinds: dict[str, tuple[list[Result], Callable[[Result], str]]] = {
+        "Lost delegation": ([r for r in run.results if r.lost_delegation], outcome_in_words),
+        "Lost quantization": ([r for r in run.results if r.lost_quantization], quantized_share),
+        "No longer executed, only lowered": ([r for r in run.results if r.lost_execution], outcome_in_words),
+        "Fixed since the baseline (etsuite expect records them)": (
+            [r for r in run.results if r.fixed],
+            outcome_in_words,
+        ),
     }
-    return {
+    sections = {
         f"{title}: {count(len(results), 'case')}": Table(
             ["case", "flow", "baseline", "now"],
-            [[r.case, r.flow, r.baseline, verdict_at(r.verdict, r.stage * (r.verdict in FAILING))] for r in results],
+            [[r.case, r.flow, verdict_at(r.baseline, r.baseline_stage), in_words(r)] for r in results],
         )
-        for title, results in kinds.items()
+        for title, (results, in_words) in kinds.items()
         if results
     }
+    if ours := [[r.case, r.flow, outcome_in_words(r), suite_fault_in_words(r)] for r in run.results if r.suite_fault]:
+        title = f"Faults of etsuite, not of the backend: {count(len(ours), 'case')}"
+        sections[title] = Table(["case", "flow", "now", "why"], ours)
+    if (gaps := not_checked(run)).rows:
+        sections["Not checked here"] = gaps
+    return sections
+
+
+def not_checked(run: Run) -> Table:
+    """What the verdicts do not cover, and the cases that were skipped: a row per flow and sentence."""
+    cases = defaultdict(list)
+    for r in run.results:
+        for sentence in [f"The whole case: {first_line(r.message)}"] if r.skipped else r.unchecked:
+            cases[r.flow, sentence].append(r.case)
+    commonest_first = sorted(cases.items(), key=lambda item: (-len(item[1]), item[0]))
+    rows = [[sentence, flow, len(ids), min(ids)] for (flow, sentence), ids in commonest_first]
+    return Table(["what", "flow", "cases", "example"], rows)
 
 
 def summary_sections(run: Run) -> dict[str, Table]:
@@ -173,7 +244,9 @@ def markdown_alarms(run: Run) -> list[str]:
 
 
 def markdown_sections(sections: dict[str, Table], limit: int | None = None) -> list[str]:
-    return [(title and f"## {title}\n\n") + table.markdown(limit) for title, table in sections.items() if table.rows]
+    return [
+        (f"## {title}\n\n" if title else "") + table.markdown(limit) for title, table in sections.items() if table.rows
+    ]
 
 
 def write_tables(run: Run) -> list[Path]:
@@ -203,7 +276,7 @@ def terminal_summary(run: Run, width: int, verbose: bool = False) -> str:
         title, keys = TITLES[name], 1
         if name == "accuracy":
             table = _compact(table)
-            keys += "flow" in table.header
+            keys = 2 if "flow" in table.header else 1
         if name in ("operators", "accuracy") and len(table.rows) > _FULL_ROWS and not verbose:
             title += f": the worst {_WORST_ROWS} of {len(table.rows):,} rows; all are in {name}.md and {name}.csv"
             table = (_worst_operators(run, table) if name == "operators" else table).head(_WORST_ROWS)
@@ -224,6 +297,6 @@ def _worst_operators(run: Run, table: Table) -> Table:
     totals = {operator: sum(cells.values(), Counter[str]()) for operator, cells in operator_counts(run).items()}
 
     def badness(operator: str) -> tuple[int, int]:
-        return -totals[operator]["fail"], -totals[operator]["fallback"] - totals[operator]["unsupported"]
+        return -totals[operator]["fail"], -sum(totals[operator][name] for name in ("fallback", "unsupported", IN_FLOAT))
 
     return Table(table.header, sorted(table.rows, key=lambda row: badness(row[0])))

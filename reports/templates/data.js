@@ -7,6 +7,7 @@ const total = columns.case.rows.length;
 const failing = new Set(data.failing);
 const value = (name, row) => columns[name].values[columns[name].rows[row]];
 const command = (row) => value("command", row).join(value("case", row));
+const leftInFloat = (row) => value("verdict", row).endsWith("(in float)");
 
 const MARKS = {
   new: ["✗", "new failure"],
@@ -14,21 +15,26 @@ const MARKS = {
   pass: ["✓", "ran on the backend, and is right"],
   emulator: ["emu", "right on an emulator"],
   reference: ["ref", "right on a reference model"],
+  in_float: ["float", "taken, but left in float on a quantized flow"],
   lowered: ["low", "lowered, never run"],
   fallback: ["cpu", "not taken by the backend"],
   unsupported: ["n/a", "unsupported"],
   not_run: ["?", "not run"],
+  skipped: ["skip", "not checked here"],
 };
 
-// Given an operator, a pass counts only if the backend took that very operator.
+// Given an operator, a pass counts only if the backend took that very operator, and not in float.
 function markOf(row, operator) {
   const verdict = value("verdict", row);
   const status = value("status", row);
   if (verdict === "not_run") return verdict;
   if (status === "new" || status === "lost") return "new";
   if (status === "known") return status;
-  if (verdict !== "pass") return verdict;
+  if (verdict === "not checked here") return "skipped";
+  if (verdict === "fallback" || verdict === "unsupported") return verdict;
+  if (operator === undefined ? leftInFloat(row) : value("inFloat", row).includes(operator)) return "in_float";
   if (operator !== undefined && !value("credited", row).includes(operator)) return "fallback";
+  if (verdict !== "pass") return verdict;
   const evidence = value("evidence", row);
   return evidence === "reference" || evidence === "emulator" ? evidence : "pass";
 }
@@ -49,16 +55,18 @@ function rowTest(name, accept) {
   return (row) => accepted[rows[row]];
 }
 
-const searchable = ["case", "flow", "about", "tags", "message"].map((name) => ({
+const searchable = ["case", "flow", "about", "tags", "message", "culprit", "unchecked"].map((name) => ({
   name,
   texts: columns[name].values.map((v) => String(v).toLowerCase()),
 }));
 
 function filteredRows(view) {
   const tests = [];
-  for (const name of ["flow", "verdict", "status", "evidence"]) {
+  for (const name of ["flow", "verdict", "evidence"]) {
     if (view[name]) tests.push(rowTest(name, (v) => v === view[name]));
   }
+  if (view.status === "partly") tests.push((row) => numbers.partlyChecked[row]);
+  else if (view.status) tests.push(rowTest("status", (v) => v === view.status));
   if (view.op) tests.push(rowTest("about", (v) => v.includes(view.op)));
   if (view.tag) tests.push(rowTest("tags", (v) => v.includes(view.tag)));
   if (view.cause) tests.push((row) => numbers.cause[row] === Number(view.cause));

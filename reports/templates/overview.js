@@ -19,8 +19,12 @@ function causesSection(rows, view) {
     const cases = own.reduce((sum, group) => sum + group.rows.length, 0);
     return cases ? `${plural(cases, noun)} from ${plural(own.length, "cause")}` : `No ${noun}s`;
   };
-  const others = [["lost", "lost their delegation"], ["fixed", "fixed since the baseline"]].map(([status, words]) => {
-    const cases = rows.filter((row) => value("status", row) === status).length;
+  const others = [
+    ["lost", "lost delegation, quantization or execution", (row) => value("status", row) === "lost"],
+    ["fixed", "fixed since the baseline", (row) => value("status", row) === "fixed"],
+    ["partly", "only partly checked", (row) => numbers.partlyChecked[row]],
+  ].map(([status, words, test]) => {
+    const cases = rows.filter(test).length;
     return cases > 0 && el("p", {}, link({ view: "cases", status }, `${plural(cases, "case")} ${words}`));
   });
   return section("causes", `${tally(false, "new failure")}. ${tally(true, "known failure")}.`, causeTable(groups, view), others);
@@ -48,7 +52,11 @@ function causeTable(groups, view) {
 
 function marks(rows, operator) {
   const groups = groupBy(rows, (row) => markOf(row, operator));
-  return Object.keys(MARKS).filter((name) => groups.has(name)).map((name) => mark(name, integer(groups.get(name).length)));
+  const partly = rows.filter((row) => numbers.partlyChecked[row]).length;
+  return [
+    Object.keys(MARKS).filter((name) => groups.has(name)).map((name) => mark(name, integer(groups.get(name).length))),
+    partly > 0 && el("span", { className: "small quiet" }, `(${integer(partly)} partly checked)`),
+  ];
 }
 
 function flowsSection(byFlow) {
@@ -78,7 +86,8 @@ function delegationPlot(rows) {
 
 function accuracyPlot(rows) {
   const binOf = (snr) => (snr >= EXACT_DB ? SNR_BINS - 1 : Math.max(0, Math.min(SNR_BINS - 3, Math.floor(snr / SNR_STEP))));
-  const bins = groupBy(rows.filter((row) => numbers.snr[row] !== null), (row) => binOf(numbers.snr[row]));
+  // What was left in float is all but exact, and would hide the loss of what was quantized.
+  const bins = groupBy(rows.filter((row) => numbers.snr[row] !== null && !leftInFloat(row)), (row) => binOf(numbers.snr[row]));
   if (!bins.size) return null;
   const tallest = Math.max(...[...bins.values()].map((members) => members.length));
   const bars = Array.from({ length: SNR_BINS }, (_, bin) => {

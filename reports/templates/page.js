@@ -1,7 +1,7 @@
 // Wires the filters and the address to the views.
 
 const NO_FILTERS = Object.fromEntries(FILTERS.map((name) => [name, ""]));
-const STATUS = { new: "new failures", known: "known failures", lost: "lost delegation", fixed: "fixed" };
+const STATUS = { new: "new failures", known: "known failures", lost: "lost since the baseline", fixed: "fixed", partly: "partly checked" };
 const form = document.getElementById("filters");
 const byId = (id) => document.getElementById(id);
 

@@ -46,7 +46,7 @@ def diff(
     verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
-    """Show what changed between two runs, by cause. Exits 1 if anything regressed."""
+    """Show what changed between two runs, by cause. Exits 1 if anything regressed, or if a run is partial."""
     from etsuite.reports.diff import diff_runs
 
     found = diff_runs(_load(old), _load(new))
@@ -67,12 +67,16 @@ def merge(
 ) -> None:
     """Join the shards and flows of one night into one run."""
     from etsuite.reports.documents import summary_json
+    from etsuite.reports.files import TABLE_FILES, refuse_run_file
     from etsuite.reports.merge import merge_runs
     from etsuite.reports.store import save_run
     from etsuite.reports.tables import terminal_summary, write_tables
 
     merged = merge_runs([_load(folder, lean=False) for folder in runs], out, allow_missing)
     _warn(merged.warnings)
+    for name in TABLE_FILES:
+        if (out / name).is_symlink():
+            refuse_run_file(out / name)
     save_run(merged)
     write_tables(merged)
     if as_json:
@@ -92,7 +96,7 @@ def report(
     table: Annotated[TableName | None, typer.Option(help="Only this table. `support` is one to publish.")] = None,
     max_bytes: Annotated[int | None, typer.Option(min=1000, help="Shorten Markdown's tables to fit this size.")] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Exit 1 if the run is incomplete or holds anything unexpected.")
+        bool, typer.Option("--check", help="Exit 1 if the run is partial or empty, or holds anything unexpected.")
     ] = False,
     verbose: Verbose = False,
     as_json: Json = False,
@@ -100,7 +104,8 @@ def report(
     """Show a run, or write it as one offline HTML page, as Markdown or as CSV."""
     from etsuite.reports import documents
     from etsuite.reports.diff import diff_runs
-    from etsuite.reports.store import writing
+    from etsuite.reports.files import refuse_run_file, replace_file, writing
+    from etsuite.reports.store import why_partial
 
     if as_json and format:
         raise typer.BadParameter("give --json or --format, not both")
@@ -113,6 +118,8 @@ def report(
         raise typer.BadParameter("a single table has no place for a diff: leave --baseline out, or use etsuite diff")
     if max_bytes and kind != "md":
         raise typer.BadParameter("only Markdown can be shortened: add --format md")
+    if out:
+        refuse_run_file(out)
 
     loaded = _load(run)
     found = diff_runs(_load(baseline), loaded) if baseline else None
@@ -132,19 +139,24 @@ def report(
     if out:
         with writing(out):
             out.parent.mkdir(parents=True, exist_ok=True)
-            out.write_bytes(text.encode())
+        replace_file(out, [text.encode()])
         typer.echo(printable(f"Wrote {out}"))
     else:
         typer.echo(text, nl=False)
-    if check and (not loaded.info.complete or any(result.fails_run for result in loaded.results)):
-        raise typer.Exit(1)
+    if check:
+        problems = [f"the run {reason}" for reason in why_partial(loaded)]
+        if unexpected := sum(result.fails_run and result.verdict != "not_run" for result in loaded.results):
+            problems.append(f"the run holds {count(unexpected, 'unexpected result')}")
+        for problem in problems:
+            typer.echo(f"check failed: {problem}", err=True)
+        raise typer.Exit(1 if problems else 0)
 
 
 def expect(
     runs: Runs,
     out: Annotated[Path, typer.Option(metavar="FILE|DIR", help="A .toml file, or a folder for one file per flow.")],
     prune: Annotated[
-        bool, typer.Option("--prune", help="Drop cases that the runs do not hold, for their flows and versions.")
+        bool, typer.Option("--prune", help="Drop cases that no longer exist, where the runs can show that.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -161,8 +173,11 @@ def expect(
         Table(["entry", "flow", "verdict", "reason"], [[e.where, e.flow, e.verdict, e.reason] for e in entries])
         for entries in ([e for u in updates for e in u.removed], [e for u in updates for e in u.unmatched])
     )
+    not_pruned = [reason for update in updates for reason in update.not_pruned]
+    _warn([f"not pruned: {reason}" for reason in not_pruned])
     if as_json:
-        _print_json({"files": files.records(), "removed": removed.records(), "unmatched": unmatched.records()})
+        tables = {"files": files, "removed": removed, "unmatched": unmatched}
+        _print_json({name: table.records() for name, table in tables.items()} | {"not_pruned": not_pruned})
         return
     typer.echo(files.terminal(_width()))
     for title, entries in [("Entries removed", removed), ("Entries that match nothing in these runs", unmatched)]:

@@ -22,7 +22,7 @@ def result():
             "stage": "lower" if verdict in FAILING and not ran else "compare",
             "evidence": "runtime" if ran else "none",
             "about": [operator],
-            "credited": [operator] * took,
+            "credited": [operator] if took else [],
             "delegates": int(took),
         }
         return Result(case=case, verdict=verdict, **defaults | fields)

@@ -1,7 +1,7 @@
 import pytest
 
 from etsuite.reports.causes import group_causes, signature, whose_fault
-from etsuite.reports.record import FAILING
+from etsuite.reports.record import FAILING, Culprit
 
 OPERATORS = [f"op{letter}{other}" for letter in "abcdef" for other in "abcdefghij"]
 
@@ -17,6 +17,7 @@ def causes(results):
         ("no kernel for aten.add.Tensor", "no kernel for aten::_softmax.out"),
         ("bad node aten_convolution_default_3 at 0x7f3a", "bad node aten_add_tensor at 0x55e1c0"),
         ("cannot read /tmp/tmpab12/out.tosa", "cannot read /var/tmp/x/y/out.tosa"),
+        ("npu.MUL.default: bad node npu_negate_default", "dsp::ADD: bad node dsp_abs_default"),
         ("KeyError: 'conv'", "KeyError: 'linear'"),
         ("Unhandled dtype Half", "Unhandled dtype torch.int64"),
         ("scale -1.5e-05 is too small\nin one graph", "scale 3 is too small\nin another"),
@@ -31,6 +32,7 @@ def test_particulars_do_not_split_a_cause(messages):
     [
         ("KeyError: 'conv'", "ValueError: 'conv'"),
         ("killed by SIGSEGV", "killed by SIGABRT"),
+        ("threw std::bad_alloc", "threw std::out_of_range"),
         ("bad rank 4", "bad axis 4"),
     ],
 )
@@ -50,6 +52,20 @@ def test_errors_group_across_flows_but_not_across_stages(result):
         ("lower", "rank 5 (add, mul)", ["dsp", "npu"]),
         ("run", "rank 6 (sub)", ["npu"]),
     ]
+
+
+def test_errors_group_by_where_they_were_raised_and_then_by_their_text(result):
+    clamp, relay = Culprit("ClampPass", "npu/passes/clamp.py", 25, False), Culprit("compile", "npu/cc.py", 9, False)
+    raised = [(clamp, "index 1"), (clamp, "index 2"), (relay, "index 3"), (relay, "no memory"), (None, "index 4")]
+    found = causes([result(f"add[{n}]", "error", message=text, culprit=at) for n, (at, text) in enumerate(raised)])
+    assert sorted((cause.title, len(cause.results)) for cause in found) == [
+        ("ClampPass, clamp.py:25: index 1 (add)", 2),
+        ("compile, cc.py:9: index 3 (add)", 1),
+        ("compile, cc.py:9: no memory (add)", 1),
+        ("index 4 (add)", 1),
+    ]
+    assert found[0].reason == "backend: ClampPass: index 1 (add)"
+    assert found[0].as_dict()["culprit"]["line"] == 25
 
 
 def test_wrong_numbers_are_put_down_to_an_axis_or_an_operator(result):
@@ -103,6 +119,10 @@ def test_a_users_test_with_no_operator_still_has_a_cause(result):
         ("crash", {"stage": "run", "delegates": 0, "cpu_ops": {"aten.add.Tensor": 1}}, "portable kernel"),
         ("crash", {"stage": "run", "delegates": 0}, "backend"),
         ("mismatch", {"suite_fault": True}, "etsuite"),
+        ("mismatch", {"suite_fault": True, "at_fault": "backend"}, "etsuite"),
+        ("mismatch", {"delegates": 0, "at_fault": "backend"}, "backend"),
+        ("mismatch", {"at_fault": "quantizer"}, "quantizer"),
+        ("mismatch", {"message": "already after quantizing, 3 values differ"}, "backend"),
     ],
 )
 def test_whose_fault(result, verdict, fields, fault):

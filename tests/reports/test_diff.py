@@ -19,10 +19,15 @@ FOUR_TAKEN = {"delegated_ops": {"add": 4}}
         (("error", {"message": "rank 5"}), ("error", {"message": "no memory"}), "failing_differently", True),
         (("error", {"message": "at 0x1f"}), ("error", {"message": "at 0x2e"}), None, False),
         (("mismatch", {"snr_db": 9}), ("mismatch", {"snr_db": 1}), None, False),
-        (("mismatch", {}), ("lowered", {}), "not_executed", False),
+        (("mismatch", {}), ("lowered", {}), "not_executed", True),
         (("error", {}), ("lowered", {}), "fixed", False),
         (("pass", {}), ("not_run", {}), "not_run", True),
-        (("not_run", {}), ("pass", {}), "added", False),
+        (("not_run", {}), ("pass", {}), "added", True),  # the old run is incomplete
+        (("pass", {}), ("unsupported", {"skipped": True}), "not_checked", False),
+        (("unsupported", {"skipped": True}), ("pass", {}), "added", False),
+        (("pass", {}), ("pass", {"suite_fault": True}), "suite_fault", True),
+        (("error", {"suite_fault": True}), ("pass", {}), "added", False),
+        (("pass", {}), ("pass", {"credited": [], "credited_in_float": ["a"]}), None, False),
         (None, ("pass", {}), "added", False),
         (None, ("error", {}), "newly_failing", True),
         (None, ("error", {"expected": True}), "added", False),
@@ -38,10 +43,13 @@ FOUR_TAKEN = {"delegated_ops": {"add": 4}}
         (("pass", {"pte_bytes": 10_000}), ("pass", {"pte_bytes": 11_000}), "size_up", True),
         (("pass", {"pte_bytes": 1000}), ("pass", {"pte_bytes": 1128}), None, False),
         (("pass", {"metrics": {"vela_cycles": 100}}), ("pass", {"metrics": {"vela_cycles": 120}}), "cycles_up", True),
+        (("pass", {"metrics": {"dsp_cycles": 100}}), ("pass", {"metrics": {"dsp_cycles": 120}}), "cycles_up", True),
+        (("pass", {"metrics": {"top1": 50}}), ("pass", {"metrics": {"top1": 90}}), None, False),
     ],
 )
 def test_each_change_has_one_kind(result, store, old, new, kind, regressed):
-    diff = diff_runs(*(store([result("a", side[0], **side[1])] if side else []) for side in (old, new)))
+    sides = ([result("a", side[0], **side[1])] if side else [] for side in (old, new))
+    diff = diff_runs(*(store([*results, result("steady")]) for results in sides))
     assert [name for name, changes in diff.changes.items() if changes] == ([kind] if kind else [])
     assert diff.regressed is regressed
 

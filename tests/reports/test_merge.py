@@ -1,7 +1,8 @@
 import pytest
 
-from etsuite.reports.record import ReportError
-from etsuite.reports.store import load_run
+from etsuite.reports.record import ReportError, RunInfo
+from etsuite.reports.store import RunWriter, load_run
+from etsuite.reports.tables import terminal_summary, write_tables
 
 
 @pytest.fixture
@@ -67,6 +68,21 @@ def test_a_killed_shard_makes_the_whole_incomplete(shard, cli, out):
     killed = shard(2)
     (killed / "results.jsonl").write_text("")
     assert "INCOMPLETE: 3 of 9" in cli("merge", shard(1), killed, shard(3), "--out", out).stdout
+
+
+@pytest.mark.parametrize("plan", [{}, {"npu": []}])
+def test_an_empty_shard_merges(result, store, cli, out, plan):
+    empty = store([], plan=plan, shard=(2, 2), selection="s")
+    write_tables(empty)
+    assert "only shard 2/2" in terminal_summary(empty, 100)
+    cli("merge", store([result("a")], shard=(1, 2), selection="s").folder, empty.folder, "--out", out)
+    assert cli("report", out, "--check").exit_code == 0
+
+
+def test_a_shard_that_was_killed_before_it_had_a_plan_is_the_missing_one(shard, cli, out, tmp_path):
+    killed = RunWriter(tmp_path / "killed", RunInfo(shard=(2, 2))).folder
+    with pytest.raises(ReportError, match=r"^shard 2/2 of npu is missing\. "):
+        cli("merge", shard(1, of=2), killed, "--out", out)
 
 
 def test_an_earlier_run_is_not_overwritten(shard, cli):

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from etsuite.reports.record import Culprit
 from etsuite.reports.text import printable
 
 sync_api = pytest.importorskip("playwright.sync_api")
@@ -116,9 +117,33 @@ def test_the_diff_against_a_baseline_is_a_view(open_report, night, result, store
     expect(page.locator("dl")).to_contain_text("7 elements differ")
 
 
+def test_what_was_left_in_float_or_not_checked_is_marked_and_can_be_filtered(open_report, result, store):
+    run = [
+        result("add[a]", quantized_ops=1, unchecked=["Only one size ran."]),
+        result("abs[a]", quantized_ops=0),
+        result("chain[a]", about=["sin"], credited=[], credited_in_float=["sin"], quantized_ops=1),
+        result("mul[a]", "unsupported", skipped=True),
+        result("pad[a]", "error", culprit=Culprit("Pad", "npu/pad.py", 7, False), traceback="Traceback\n  in <pad>"),
+    ]
+    page = open_report(store(run))
+    cells = page.locator("#matrix tbody tr").evaluate_all("rows => rows.map(row => row.innerText)")
+    assert sorted(" ".join(cell.split()) for cell in cells) == [
+        "abs float 1", "add ✓ 1(1 partly checked)", "mul skip 1", "pad ✗ 1", "sin float 1",
+    ]  # fmt: skip
+    page.get_by_role("link", name="1 case only partly checked").click()
+    expect(page.locator("dl")).to_contain_text("Only one size ran.")
+    page.get_by_label("Status").select_option("")
+    for verdict, cases in [("pass", ["add[a]", "chain[a]"]), ("pass (in float)", ["abs[a]"]), ("error", ["pad[a]"])]:
+        page.get_by_label("Verdict").select_option(verdict)
+        expect(listed(page)).to_have_text(cases)
+    expect(page.locator("dl")).to_contain_text("Pad, npu/pad.py:7")
+    expect(page.locator("dl")).to_contain_text("in <pad>")
+
+
 def test_hostile_text_stays_text_in_every_view(open_report, result, store, hostile):
     text = f"<!--<script> {hostile}"
-    fields = dict.fromkeys(["flow", "message", "stage", "log", "command", "worst"], text)
+    fields = dict.fromkeys(["flow", "message", "stage", "log", "command", "worst", "traceback", "suite_error"], text)
+    fields |= {"culprit": Culprit(text, text, 1, False), "unchecked": [text]}
     run = store([result(text, "crash", about=[text], tags=[text], **fields)], text, command=text, host={text: text})
     page = open_report(run, "--baseline", store([]).folder)
     for view in ("Overview", "Cases", "Against the baseline", "Run"):

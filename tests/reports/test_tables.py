@@ -11,6 +11,7 @@ from markdown_it import MarkdownIt
 from etsuite.reports import tables
 from etsuite.reports.documents import support_table
 from etsuite.reports.layout import Table
+from etsuite.reports.record import Culprit
 from etsuite.reports.text import describe, printable
 
 
@@ -110,6 +111,37 @@ def test_a_crash_is_described_with_the_last_of_its_log(result):
     assert lines[:3] == ["crash at run: a on npu", "  SIGSEGV", "  last output:"]
     assert lines[-2:] == ["    line 98", "  repeat: pytest x"]
     assert len(lines) < 20
+
+
+def test_an_error_is_described_with_its_culprit_and_the_traceback_that_is_asked_for(result):
+    culprit = Culprit("ConvertToClampPass", "npu/convert_to_clamp_pass.py", 25, False)
+    error = result("a", "error", message="IndexError", culprit=culprit, traceback="all frames")
+    head = "error at lower in ConvertToClampPass, convert_to_clamp_pass.py:25: a on npu"
+    assert describe(error).splitlines() == [head, "  IndexError"]
+    assert describe(error, traceback="one\x1b[2J\ntwo").splitlines()[2:] == [r"  one\x1b[2J", "  two"]
+
+
+def test_what_a_verdict_does_not_cover_is_in_every_table(result, store, cli):
+    run = store([result("add[a]", unchecked=["Only one size ran."]), result("add[b]")])
+    tables.write_tables(run)
+    assert tables.verdict_counts(run)["of all, partly checked"].tolist() == [1]
+    assert tables.operator_matrix(run)["npu"].tolist() == ["2 pass (1 partly checked)"]
+    assert support_table(run).rows == [["add", "yes (1 partly checked)"]]
+    texts = [(run.folder / name).read_text() for name in ("summary.md", "accuracy.csv")]
+    texts += [cli("report", run.folder, *options).stdout for options in ([], ["--json"], ["--format", "csv"])]
+    assert all("Only one size ran." in text for text in [*texts, describe(run.results[0])])
+
+
+def test_skips_and_faults_of_etsuite_do_not_count_against_the_backend(result, store):
+    ours = {"suite_fault": True, "suite_error": "KeyError: 3", "at_fault": "etsuite", "expected": True}
+    skipped = result("mul[a]", "unsupported", skipped=True, message="needs timm")
+    run = store([result("add[a]"), result("add[b]", "error", **ours), skipped])
+    assert support_table(run).rows == [["add", "yes"], ["mul", "not checked here"]]
+    assert "unsupported" not in tables.verdict_counts(run)
+    (cause,), known = tables.new_and_known(run)
+    assert (cause.fault, cause.title, known) == ("etsuite", "KeyError: 3 (add)", [])
+    text = tables.terminal_summary(run, 120) + describe(run.results[1])
+    assert ("its own code raised KeyError: 3" in text, "needs timm" in text, "shortcuts" in text) == (True, True, False)
 
 
 @pytest.fixture

@@ -1,0 +1,71 @@
+"""Write files so that nothing is lost: not the old contents, not a link or a mode, and never a run."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from .record import ReportError
+
+INFO_FILE = "run.json"
+RESULTS_FILE = "results.jsonl"
+TABLE_FILES = (
+    "summary.md",
+    *(f"{name}.{kind}" for name in ("verdicts", "operators", "accuracy", "delegation") for kind in ("md", "csv")),
+)
+_ARTIFACTS = "artifacts"
+
+
+def replace_file(path: Path, chunks: Iterable[bytes]) -> None:
+    """Write a file so that a reader sees the old contents or the new, never a part. Its links and mode stay."""
+    with writing(path):
+        if path.exists() and not path.is_file():  # such as /dev/stdout, which a rename would destroy
+            path.write_bytes(b"".join(chunks))
+            return
+        target = Path(os.path.realpath(path))
+        draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+        try:
+            with open(draft, "wb") as file:
+                if target.exists():
+                    shutil.copymode(target, draft)
+                file.writelines(chunks)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def append_lines(path: Path, lines: Iterable[bytes]) -> None:
+    """A last line that a full disk or an interruption cut off goes first, so that it cannot spoil the next."""
+    with writing(path), open(path, "r+b") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+        if file.read(1) not in (b"", b"\n"):
+            file.seek(0)
+            file.seek(sum(len(line) for line in file if line.endswith(b"\n")))
+            file.truncate()
+        file.writelines(lines)
+
+
+def refuse_run_file(path: Path) -> None:
+    """Raise if writing to `path` would overwrite a file of a run, whichever run and however it is spelled."""
+    target = Path(os.path.realpath(path))
+    # A run's file may itself be a link to somewhere else.
+    for spelling in (target, Path(os.path.realpath(path.parent), path.name)):
+        name = spelling.name.casefold()
+        folders = [spelling.parent] if name in (INFO_FILE, RESULTS_FILE) else []
+        if os.path.exists(spelling):
+            folders += [spelling.parent] if name in TABLE_FILES else []
+            folders += [parent.parent for parent in spelling.parents if parent.name == _ARTIFACTS]
+        for folder in folders:
+            if os.path.exists(folder / RESULTS_FILE):
+                raise ReportError(
+                    f"{path} is a file of the run in {folder}, which is never overwritten. Choose another name."
+                )
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ReportError(f"{path}: cannot be written: {error.strerror}. Choose a place that can.") from None
