@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from types import FrameType
 from typing import Any
 from unittest import mock
@@ -61,7 +62,7 @@ class Reasons:
 
     def for_program(self, program: ExportedProgram) -> Iterator[dict[str, Any]]:
         """The fields of a `LeftOnCpu`, for each operator of the lowered program."""
-        unseen = "A pass added it after partitioning." if self._partitioned else "The flow ran no partitioner."
+        unseen = "A pass added it after partitioning." if self._partitioned else "No partitioner was seen to run."
         for node in operators.computing(operators.nodes_of(program.graph, program.graph_module)):
             reasons = node.meta.get(_REASONS) or ((unseen, False),)
             yield {
@@ -145,6 +146,13 @@ def _reason(partitioner: Any, node: fx.Node, heard: _Heard, whole: tuple[fx.Node
     return f"{name} did not take this operator, and gave no reason.", False
 
 
+def _place(frame: FrameType) -> str:
+    """The file, from its top-level package on, and the line."""
+    package = frame.f_globals.get("__package__")
+    depth = len(package.split(".")) if package else 0
+    return f"{'/'.join(Path(frame.f_code.co_filename).parts[-depth - 1 :])}:{frame.f_lineno}"
+
+
 def _sentence(words: str) -> str:
     return " ".join(words.split()).removesuffix(".") + "."
 
@@ -189,13 +197,12 @@ def _capturing_output() -> Iterator[list[str]]:
 
 @contextlib.contextmanager
 def _tracing_refusals() -> Iterator[list[str]]:
-    """The places at which a backend's functions return False. The last is in the outermost one."""
+    """For each return from a backend's function, its place if it gave False. The last is the outermost function's."""
     places: list[str] = []
 
     def on_event(frame: FrameType, event: str, value: Any) -> None:
-        module = frame.f_globals.get("__name__", "") if event == "return" and value is False else None
-        if module and not module.startswith(_FRAMEWORK):
-            places.append(f"{module.replace('.', '/')}.py:{frame.f_lineno}")
+        if event == "return" and not str(frame.f_globals.get("__name__")).startswith(_FRAMEWORK):
+            places.append(_place(frame) if value is False else "")
 
     previous = sys.getprofile()
     sys.setprofile(on_event)

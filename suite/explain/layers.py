@@ -21,6 +21,7 @@ __all__ = ["TARGET_DB", "FloatLayers", "Layer", "LayerReport", "Range", "explain
 
 TARGET_DB = 20.0
 _RANKING_ALLOWANCE = 3600.0  # seconds: it runs the model twice for each layer, which no case's time limit expects
+_MAX_CHECKS = 3
 _PROGRESS, _RANKING, _GRAPH_SNR = "layers.progress", "layers.ranking", "layers.graph_snr"
 
 
@@ -53,19 +54,28 @@ def explain_layers(
         note = f"There is no ranking of layers: {result.verdict} at {result.stage}: {result.message}"
         return LayerReport(target_db=target_db, note=note)
     report, proposals = listener.attachments[_RANKING]
-    checked = []
+    check = partial(_check, pool, job, target_db, progress)
+    return msgspec.structs.replace(report, float_layers=_first_that_holds(proposals, check, target_db))
+
+
+def _first_that_holds(
+    proposals: list[FloatLayers], check: Callable[[FloatLayers], FloatLayers], target_db: float
+) -> FloatLayers | None:
+    """Check the smallest. If it runs but falls short, go on to one whose estimate makes up for what it lost."""
+    checked, loss = None, 0.0
+    fell_short: dict[int, float] = {}
     for proposal in proposals:
-        checked.append(_check(pool, job, proposal, target_db, progress))
-        # A larger set is worth a run only if this one ran, and fell short.
-        snr = checked[-1].graph_snr_db if checked[-1].verdict == "lowered" else checked[-1].snr_db
-        if snr is None or snr >= target_db:
-            break
-    best = next((found for found in checked if found.reached), checked[-1] if checked else None)
-    return msgspec.structs.replace(report, float_layers=best)
+        if proposal.estimated_db - loss >= target_db and len(fell_short) < _MAX_CHECKS:
+            checked = msgspec.structs.replace(check(proposal), fell_short=dict(fell_short))
+            snr = checked.graph_snr_db if checked.verdict == "lowered" else checked.snr_db
+            if snr is None or snr >= target_db:
+                break
+            fell_short[len(proposal.layers)], loss = snr, proposal.estimated_db - snr
+    return checked
 
 
 def _check(
-    pool: Pool, job: Job, proposal: FloatLayers, target_db: float, progress: Callable[[str], None]
+    pool: Pool, job: Job, target_db: float, progress: Callable[[str], None], proposal: FloatLayers
 ) -> FloatLayers:
     """Take the case through the whole flow, with the lines that the user will paste."""
     assert job.flow.quantizer is not None

@@ -137,7 +137,7 @@ def _followers(switchable: SwitchableGraph, samples: Sequence[Sequence[Any]], co
 
 
 def names_for(switchable: SwitchableGraph, chosen: Sequence[Group]) -> tuple[list[str], list[str]]:
-    """The modules and the nodes that select just these layers. A module's name is the more lasting, so it goes first."""
+    """The modules and the nodes that select just these layers. Modules are preferred: their names last."""
     wanted = {node for group in chosen for node in group.nodes}
     rounding = [node for node in switchable.graph.nodes if switchable.rounds(node)]
     partly_quantized = {path for node in rounding if node not in wanted for path in modules_of(node)}

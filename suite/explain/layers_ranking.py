@@ -13,7 +13,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from etsuite.explain.layers_graph import SwitchableGraph
 from etsuite.explain.layers_groups import Group, constants_of, find_layers, mark_origins, names_for
 from etsuite.explain.layers_report import FloatLayers, Layer, LayerReport, Range
-from etsuite.explain.layers_search import smallest_set
+from etsuite.explain.layers_search import larger_sets, smallest_set
 from etsuite.explain.layers_setup import write_setup
 from etsuite.oracle.finding import EXACT_DB, pooled, snr_db
 from etsuite.oracle.replay import fresh, is_float
@@ -21,7 +21,6 @@ from etsuite.pipeline.stages import calibrate, float_module
 from etsuite.pipeline.trial import Trial
 
 _MAX_SAMPLES = 16  # every layer costs two runs of each
-_MARGIN_DB = 2.0  # of the second proposal, for a backend that rounds a little worse than eager
 _FLOAT_DB = 60.0  # a model in float that is further than this from itself has been changed
 
 
@@ -55,8 +54,7 @@ def rank(trial: Trial, target_db: float, progress: Callable[[str], None]) -> tup
         if best < _FLOAT_DB:
             note += " The quantizer also rewrites the graph, and that changes the result."
     elif now < target_db:
-        goals = [goal for goal in (target_db, target_db + _MARGIN_DB) if goal <= best]
-        proposals = list(_propose(model, layers, order, goals, progress))
+        proposals = _propose(model, layers, order, target_db, progress)
     ranked = [layers[number] for number in order]
     return LayerReport(target_db=target_db, snr_db=now, samples=len(samples), layers=ranked, note=note), proposals
 
@@ -136,23 +134,20 @@ class _Model:
 
 
 def _propose(
-    model: _Model, layers: list[Layer], by_gain: list[int], goals: list[float], progress: Callable[[str], None]
-) -> Iterator[FloatLayers]:
-    def reaches(goal: float, in_float: frozenset[int]) -> bool:
+    model: _Model, layers: list[Layer], by_gain: list[int], target_db: float, progress: Callable[[str], None]
+) -> list[FloatLayers]:
+    def snr(in_float: frozenset[int]) -> float:
         progress(f"searching for layers to leave in float, try {model.snr.cache_info().currsize - len(layers)}")
-        return model.snr(in_float) >= goal
+        return model.snr(in_float)
 
     by_harm = sorted(by_gain, key=lambda number: layers[number].alone_db)
-    estimate = None
-    for goal in goals:
-        if estimate is not None and estimate >= goal:
-            return
-        numbers, smallest = smallest_set([by_harm, by_gain], functools.partial(reaches, goal))
-        estimate = model.snr(frozenset(numbers))
-        yield FloatLayers(
+    first, smallest = smallest_set([by_harm, by_gain], lambda in_float: snr(in_float) >= target_db)
+    return [
+        FloatLayers(
             layers=[layers[number] for number in by_gain if number in numbers],
             setup=write_setup(*names_for(model.switchable, [model.groups[number] for number in numbers])),
-            estimated_db=estimate,
-            aim_db=goal,
-            smallest=smallest,
+            estimated_db=model.snr(frozenset(numbers)),
+            smallest=smallest and numbers is first,
         )
+        for numbers in (first, *larger_sets(first, by_harm, snr))
+    ]

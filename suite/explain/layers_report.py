@@ -38,8 +38,10 @@ class FloatLayers(msgspec.Struct, frozen=True, kw_only=True):
     layers: list[Layer]
     setup: str  # Python that changes a quantizer named `quantizer`
     estimated_db: float
-    aim_db: float  # of the search: the target, or a little more if a set that aimed at the target failed its check
-    smallest: bool  # every smaller set was tried. Otherwise, only that none of these layers can be dropped
+    smallest: bool  # every smaller set was tried in eager, and is under the target
+    fell_short: dict[
+        int, float
+    ] = {}  # the smaller sets that were checked first: their size, and the SNR that they gave
     verdict: Verdict = "not_run"
     message: str = ""
     graph_snr_db: float | None = None  # of the newly quantized graph, in eager
@@ -110,11 +112,16 @@ def _coarsest(ranges: list[Range]) -> tuple[str, str]:
 def _advice(found: FloatLayers, total: int) -> list[str]:
     count = len(found.layers)
     subject = "the layer" if count == 1 else f"the {count} layers"
-    size = "No smaller set" if found.smallest else "No set with one of them dropped"
+    if found.fell_short:
+        size = " ".join(f"A set of {size} gave only {snr:.2f} dB." for size, snr in found.fell_short.items())
+    elif found.smallest:
+        size = "No smaller set reaches the target in eager."
+    else:
+        size = "In eager none of them can be dropped, but not every smaller set was tried."
     return [
         f"With {subject} marked * in float, {_outcome(found)}",
-        f"{size} reaches {found.aim_db:g} dB in eager." + (" That leaves nothing quantized." if count == total else ""),
-        "To leave them in float, put these lines before prepare_pt2e(model, quantizer):",
+        size + (" That leaves nothing quantized." if count == total else ""),
+        "Put these lines before prepare_pt2e(model, quantizer):" if found.reached else "The set-up that was tried:",
         "",
         textwrap.indent(found.setup, "    "),
     ]

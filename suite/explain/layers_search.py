@@ -8,9 +8,10 @@ and drops what it can.
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 _MAX_TRIES = 128  # of smaller sets, to prove that there is none
+_SPARES, _CANDIDATES = 6, 4
 
 
 def smallest_set(orders: Sequence[Sequence[int]], enough: Callable[[frozenset[int]], bool]) -> tuple[list[int], bool]:
@@ -28,6 +29,17 @@ def smallest_set(orders: Sequence[Sequence[int]], enough: Callable[[frozenset[in
         if smaller := next((group for group in itertools.combinations(layers, size) if enough(frozenset(group))), None):
             return list(smaller), True
     return found, True
+
+
+def larger_sets(
+    start: Sequence[int], order: Sequence[int], snr: Callable[[frozenset[int]], float]
+) -> Iterator[list[int]]:
+    """Sets that grow by one layer at a time, for a backend that rounds a little worse than eager does."""
+    chosen = list(start)
+    for _ in range(min(_SPARES, len(order) - len(start))):
+        candidates = [layer for layer in order if layer not in chosen][:_CANDIDATES]
+        chosen = [*chosen, max(candidates, key=lambda layer: snr(frozenset({*chosen, layer})))]
+        yield chosen
 
 
 def _shortest_prefix(order: Sequence[int], enough: Callable[[frozenset[int]], bool]) -> list[int]:
