@@ -42,7 +42,7 @@ class _Heard:
 
     stated: list[str] = field(default_factory=list)
     logged: list[str] = field(default_factory=list)
-    accepted: bool = False
+    accepted: bool | None = None  # None if no check that can be watched was asked
     refused_at: str = ""
 
 
@@ -89,10 +89,13 @@ class Reasons:
                 stack.enter_context(_intercept(CapabilityBasedPartitioner, "__init__", self._watch_support))
             result = original(partitioner, exported_program)
         module = result.tagged_exported_program.graph_module
+        checked = {node.graph for node, heard in self._heard.items() if heard.accepted is not None}
+        watched = checked or isinstance(partitioner, ConfigerationBasedPartitioner)
         for node in operators.computing(operators.nodes_of(module.graph, module)):
             if node.meta.get("delegation_tag") not in result.partition_tags:
                 whole = next((earlier[key] for key in _ancestors(node) if key in earlier), None)
-                reason = _reason(partitioner, node, self._heard[node], whole)
+                passed_over = bool(watched) and node.graph is not module.graph and node.graph not in checked
+                reason = _reason(partitioner, node, self._heard[node], whole, passed_over)
                 node.meta[_REASONS] = (*node.meta.get(_REASONS, ()), reason)
         # These are for this partitioner alone, if the flow has several.
         self._heard = defaultdict(_Heard)
@@ -108,7 +111,7 @@ class Reasons:
     def _ask(self, node: fx.Node, check: Callable[[], bool]) -> bool:
         heard = self._heard[node]
         with _capturing_output() as lines, _tracing_refusals() as places:
-            heard.accepted = check()
+            heard.accepted = bool(check())
         if heard.accepted:
             heard.stated.clear()  # one check may refuse what another then takes
         else:
@@ -126,8 +129,14 @@ class _WatchedSupport:
         return self.ask(node, partial(self.support.is_node_supported, submodules, node))
 
 
-def _reason(partitioner: Any, node: fx.Node, heard: _Heard, whole: tuple[fx.Node, _Heard] | None) -> tuple[str, bool]:
-    """A sentence, and whether it quotes the partitioner. Of several reasons, the first is the most specific."""
+def _reason(
+    partitioner: Any, node: fx.Node, heard: _Heard, whole: tuple[fx.Node, _Heard] | None, passed_over: bool
+) -> tuple[str, bool]:
+    """A sentence, and whether it quotes the partitioner. Of several reasons, the first is the most specific.
+
+    `whole` is the operator that this one was decomposed from, if the partitioner refused that.
+    `passed_over` says that the node is in a branch of which the partitioner checked nothing.
+    """
     name = type(partitioner).__name__
     if words := heard.stated[:1] or list(dict.fromkeys(heard.logged)):
         return f"{name}: {_sentence(' '.join(words))}", True
@@ -143,6 +152,8 @@ def _reason(partitioner: Any, node: fx.Node, heard: _Heard, whole: tuple[fx.Node
         and format_target_name(getattr(node.target, "__name__", "")) not in partitioner.target_partitioner_configs
     ):
         return f"{name} has no rule for this operator.", False
+    if passed_over:
+        return f"{name} checked nothing in the branch or loop that holds this operator.", False
     return f"{name} did not take this operator, and gave no reason.", False
 
 

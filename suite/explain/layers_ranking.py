@@ -15,6 +15,7 @@ from etsuite.explain.layers_groups import Group, constants_of, find_layers, mark
 from etsuite.explain.layers_report import FloatLayers, Layer, LayerReport, Range
 from etsuite.explain.layers_search import larger_sets, smallest_set
 from etsuite.explain.layers_setup import write_setup
+from etsuite.oracle import qdq
 from etsuite.oracle.finding import EXACT_DB, pooled, snr_db
 from etsuite.oracle.replay import fresh, is_float
 from etsuite.pipeline.stages import calibrate, float_module
@@ -26,7 +27,8 @@ _FLOAT_DB = 60.0  # a model in float that is further than this from itself has b
 
 def worst_snr(actual: Sequence[Sequence[Any]], expected: Sequence[Sequence[Any]]) -> float:
     """The SNR of the worst float output over all samples, or of the worst tensor if none is a float."""
-    tensors = [at for at, value in enumerate(expected[0]) if isinstance(value, torch.Tensor)]
+    # After its outputs, `expected` may hold the inputs that the model wrote to.
+    tensors = [at for at, value in enumerate(expected[0][: len(actual[0])]) if isinstance(value, torch.Tensor)]
     figures = []
     for at in [at for at in tensors if is_float(expected[0][at])] or tensors:
         # Pooling skips what is not finite, which would hide a NaN that quantizing made.
@@ -41,7 +43,9 @@ def rank(trial: Trial, target_db: float, progress: Callable[[str], None]) -> tup
     samples, expected = trial.reference.samples[:_MAX_SAMPLES], trial.reference.native[:_MAX_SAMPLES]
     model = _Model(_quantize(trial), samples, expected)
     if not model.groups:
-        return LayerReport(target_db=target_db, note="The quantizer left every layer of this model in float."), []
+        where = "outside branches and loops" if qdq.quantized_nodes(model.switchable.graph) else "in this model"
+        note = f"There is no ranking of layers: the quantizer rounded nothing {where}."
+        return LayerReport(target_db=target_db, note=note), []
     layers = []
     for number in range(len(model.groups)):
         progress(f"measuring layer {number + 1} of {len(model.groups)}")

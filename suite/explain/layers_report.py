@@ -39,9 +39,7 @@ class FloatLayers(msgspec.Struct, frozen=True, kw_only=True):
     setup: str  # Python that changes a quantizer named `quantizer`
     estimated_db: float
     smallest: bool  # every smaller set was tried in eager, and is under the target
-    fell_short: dict[
-        int, float
-    ] = {}  # the smaller sets that were checked first: their size, and the SNR that they gave
+    fell_short: dict[int, float] = {}  # the size and the SNR of each smaller set that was checked first
     verdict: Verdict = "not_run"
     message: str = ""
     graph_snr_db: float | None = None  # of the newly quantized graph, in eager
@@ -120,7 +118,9 @@ def _advice(found: FloatLayers, total: int) -> list[str]:
         size = "In eager none of them can be dropped, but not every smaller set was tried."
     return [
         f"With {subject} marked * in float, {_outcome(found)}",
-        size + (" That leaves nothing quantized." if count == total else ""),
+        size,
+        *(["That leaves nothing quantized."] if count == total else []),
+        *(["The backend then takes none of the model."] if found.verdict == "fallback" else []),
         "Put these lines before prepare_pt2e(model, quantizer):" if found.reached else "The set-up that was tried:",
         "",
         textwrap.indent(found.setup, "    "),
