@@ -11,6 +11,7 @@ import msgspec
 
 from etsuite.explain.layers_report import FloatLayers, Layer, LayerReport, Range, render
 from etsuite.explain.layers_setup import quantizer_with
+from etsuite.flow.definition import Stage
 from etsuite.pipeline.job import Job, Listener, StageList
 from etsuite.workers.pool import Pool
 
@@ -47,9 +48,15 @@ def explain_layers(
         how = "quantizes in a stage of its own, with no quantizer=" if job.flow.quantize else "does not quantize"
         return LayerReport(target_db=target_db, note=f"There is no ranking of layers: {job.flow.name} {how}.")
     job = dataclasses.replace(job, keep_artifacts=None)
-    stages = (*job.stages[: _position(job.stages, "quantize")], ("rank", partial(_rank, target_db)))
+    at = _position(job.stages, "quantize")
+    quantize = partial(_quantize_for_ranking, job.stages[at][1])
+    ranking = dataclasses.replace(
+        job,
+        flow=dataclasses.replace(job.flow, quantizer=partial(_marking_quantizer, job.flow.quantizer)),
+        stages=(*job.stages[:at], ("quantize", quantize), ("rank", partial(_rank, target_db))),
+    )
     listener = _Progress(progress, "ranking layers")
-    result = pool.run_once(dataclasses.replace(job, stages=stages), allowance=_RANKING_ALLOWANCE, listener=listener)
+    result = pool.run_once(ranking, allowance=_RANKING_ALLOWANCE, listener=listener)
     if _RANKING not in listener.attachments:
         note = f"There is no ranking of layers: {result.verdict} at {result.stage}: {result.message}"
         return LayerReport(target_db=target_db, note=note)
@@ -68,7 +75,8 @@ def _first_that_holds(
         if proposal.estimated_db - loss >= target_db and len(fell_short) < _MAX_CHECKS:
             checked = msgspec.structs.replace(check(proposal), fell_short=dict(fell_short))
             snr = checked.graph_snr_db if checked.verdict == "lowered" else checked.snr_db
-            if snr is None or snr >= target_db:
+            # More layers in float would only hide a fault of the backend.
+            if snr is None or snr >= target_db or checked.verdict in ("mismatch", "imprecise"):
                 break
             fell_short[len(proposal.layers)], loss = snr, proposal.estimated_db - snr
     return checked
@@ -98,6 +106,20 @@ def _check(
 
 def _position(stages: StageList, name: str) -> int:
     return [known for known, _ in stages].index(name)
+
+
+def _marking_quantizer(make_quantizer: Callable[[], Any]) -> Any:
+    from etsuite.explain.layers_quantizing import marking
+
+    return marking(make_quantizer())
+
+
+def _quantize_for_ranking(own: Stage | None, trial: Trial) -> None:
+    from etsuite.explain.layers_quantizing import keeping_float_weights
+    from etsuite.pipeline import stages
+
+    with keeping_float_weights():
+        (own or trial.flow.stages.get("quantize") or stages.quantize)(trial)
 
 
 def _rank(target_db: float, trial: Trial) -> None:

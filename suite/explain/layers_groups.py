@@ -12,7 +12,7 @@ from torch import fx
 from etsuite.explain.layers_graph import ANNOTATION, SwitchableGraph
 from etsuite.oracle.replay import is_float, op_name
 
-_ORIGIN = "etsuite_origin"
+ORIGIN = "etsuite_origin"  # in the metadata of a node
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,7 @@ def module_of(node: fx.Node) -> str:
     return next(reversed(modules_of(node)), "")
 
 
-def mark_origins(module: fx.GraphModule) -> None:
-    """A quantizer may split an operator into many. Its passes copy a node's metadata, and this mark with it."""
-    for node in module.graph.nodes:
-        if node.op == "call_function":
-            node.meta[_ORIGIN] = _origin(node)
-
-
-def _origin(node: fx.Node) -> Origin:
+def origin_of(node: fx.Node) -> Origin:
     op = {"placeholder": "input", "output": "output"}.get(node.op) or op_name(node) or str(node.target)
     return Origin(module_of(node), op, node.name)
 
@@ -79,8 +72,8 @@ def find_layers(switchable: SwitchableGraph, samples: Sequence[Sequence[Any]]) -
         if any(switchable.rounds(node) for node in group):
             working = [node for node in group if node not in constants and node not in followers] or group
             first = working[0]
-            origin = first.meta.get(_ORIGIN) if first.op == "call_function" else None
-            groups.append(Group(origin or _origin(first), group, working[-1]))
+            origin = first.meta.get(ORIGIN) if first.op == "call_function" else None
+            groups.append(Group(origin or origin_of(first), group, working[-1]))
     return groups
 
 
@@ -90,8 +83,8 @@ def _links(switchable: SwitchableGraph, constants: Set[fx.Node], followers: Set[
         if node in constants:
             yield from ((user, node) for user in list(node.users)[:1])
             continue
-        if node.op == "call_function" and _ORIGIN in node.meta:
-            yield first_part.setdefault(node.meta[_ORIGIN], node), node
+        if node.op == "call_function" and ORIGIN in node.meta:
+            yield first_part.setdefault(node.meta[ORIGIN], node), node
         if node in followers or node.target is operator.getitem:
             yield node.all_input_nodes[0], node
         yield from ((source, node) for source in node.all_input_nodes if _fused(switchable, source, node))

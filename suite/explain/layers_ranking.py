@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from etsuite.explain.layers_graph import SwitchableGraph
-from etsuite.explain.layers_groups import Group, constants_of, find_layers, mark_origins, names_for
+from etsuite.explain.layers_groups import Group, constants_of, find_layers, names_for
+from etsuite.explain.layers_quantizing import names_before_converting
 from etsuite.explain.layers_report import FloatLayers, Layer, LayerReport, Range
 from etsuite.explain.layers_search import larger_sets, smallest_set
 from etsuite.explain.layers_setup import write_setup
 from etsuite.oracle import qdq
 from etsuite.oracle.finding import EXACT_DB, pooled, snr_db
 from etsuite.oracle.replay import fresh, is_float
-from etsuite.pipeline.stages import calibrate, float_module
 from etsuite.pipeline.trial import Trial
 
 _MAX_SAMPLES = 16  # every layer costs two runs of each
@@ -38,10 +37,13 @@ def worst_snr(actual: Sequence[Sequence[Any]], expected: Sequence[Sequence[Any]]
 
 
 def rank(trial: Trial, target_db: float, progress: Callable[[str], None]) -> tuple[LayerReport, list[FloatLayers]]:
-    """The ranking, and the sets of layers to check, the smallest first."""
-    progress("calibrating")
+    """The ranking, and the sets of layers to check, the smallest first. The trial was quantized for ranking."""
+    converted = trial.quantized_module
+    if not isinstance(converted, fx.GraphModule) or not (original := names_before_converting(converted)):
+        note = f"There is no ranking of layers: {trial.flow.name} does not give its quantizer to prepare_pt2e."
+        return LayerReport(target_db=target_db, note=note), []
     samples, expected = trial.reference.samples[:_MAX_SAMPLES], trial.reference.native[:_MAX_SAMPLES]
-    model = _Model(_quantize(trial), samples, expected)
+    model = _Model(SwitchableGraph(converted, original), samples, expected)
     if not model.groups:
         where = "outside branches and loops" if qdq.quantized_nodes(model.switchable.graph) else "in this model"
         note = f"There is no ranking of layers: the quantizer rounded nothing {where}."
@@ -61,16 +63,6 @@ def rank(trial: Trial, target_db: float, progress: Callable[[str], None]) -> tup
         proposals = _propose(model, layers, order, target_db, progress)
     ranked = [layers[number] for number in order]
     return LayerReport(target_db=target_db, snr_db=now, samples=len(samples), layers=ranked, note=note), proposals
-
-
-def _quantize(trial: Trial) -> SwitchableGraph:
-    assert trial.flow.quantizer is not None
-    module = float_module(trial)
-    mark_origins(module)
-    prepared = prepare_pt2e(module, trial.flow.quantizer())
-    calibrate(trial, prepared)
-    original = {node.name for node in prepared.graph.nodes}
-    return SwitchableGraph(convert_pt2e(prepared, fold_quantize=False), original)
 
 
 class _Model:
