@@ -47,12 +47,13 @@ def explain_layers(
     if job.flow.quantizer is None:
         how = "quantizes in a stage of its own, with no quantizer=" if job.flow.quantize else "does not quantize"
         return LayerReport(target_db=target_db, note=f"There is no ranking of layers: {job.flow.name} {how}.")
+    marking = partial(_marking_quantizer, job.flow.quantizer)
     job = dataclasses.replace(job, keep_artifacts=None)
     at = _position(job.stages, "quantize")
     quantize = partial(_quantize_for_ranking, job.stages[at][1])
     ranking = dataclasses.replace(
         job,
-        flow=dataclasses.replace(job.flow, quantizer=partial(_marking_quantizer, job.flow.quantizer)),
+        flow=dataclasses.replace(job.flow, quantizer=marking),
         stages=(*job.stages[:at], ("quantize", quantize), ("rank", partial(_rank, target_db))),
     )
     listener = _Progress(progress, "ranking layers")

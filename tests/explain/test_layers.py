@@ -11,7 +11,7 @@ from etsuite import Case, Subject
 from etsuite.explain import layers
 from etsuite.explain.layers_search import smallest_set
 from etsuite.explain.layers_setup import write_setup
-from etsuite.pipeline.job import Job
+from etsuite.pipeline.job import Job, Listener
 
 XNNPACK, ARM = "xnnpack_static_int8", "arm_tosa_int"
 
@@ -99,16 +99,14 @@ def test_the_text_and_the_json_hold_the_answer(two_spikes):
     assert f"ranking layers: measuring layer 2 of {len(rows)}" in shown
 
 
-def test_the_lines_work_without_etsuite_and_name_functional_operators(pool, job):
+def snr_when_pasted(setup):
+    """As a user would get it, with nothing of etsuite."""
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-    found = layers.explain_layers(pool, job(XNNPACK, Scaled)).float_layers
-    assert sorted((layer.module, layer.node) for layer in found.layers) == [("", "mul"), ("", "mul_1")]
-
     subject = case_of(Scaled).build()
     quantizer = xnnpack.XNNPACKQuantizer().set_global(xnnpack.get_symmetric_quantization_config(is_per_channel=True))
-    exec(found.setup, {"quantizer": quantizer})
+    exec(setup, {"quantizer": quantizer})
     prepared = prepare_pt2e(torch.export.export(subject.module, subject.samples[0]).module(), quantizer)
     inputs = [x for (x,) in subject.samples]
     for x in inputs:
@@ -116,15 +114,34 @@ def test_the_lines_work_without_etsuite_and_name_functional_operators(pool, job)
     converted = convert_pt2e(prepared)
     with torch.no_grad():
         got, wanted = (torch.cat([model(x) for x in inputs]) for model in (converted, subject.module))
-    assert 20 * math.log10(wanted.norm() / (got - wanted).norm()) == pytest.approx(found.graph_snr_db, abs=0.01)
+    return 20 * math.log10(wanted.norm() / (got - wanted).norm())
 
 
-@pytest.mark.parametrize("flow", [XNNPACK, "xnnpack_dynamic_int8_per_channel"])
-def test_a_model_that_meets_the_target_gets_a_ranking_and_no_advice(pool, job, flow):
-    plain = job(flow, lambda: nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4)))
-    report = layers.explain_layers(pool, plain)
-    assert report.snr_db == pytest.approx(pool.run_once(plain).snr_db, abs=0.2)
+def test_the_lines_work_when_pasted_and_name_functional_operators(pool, job):
+    plain, listener = job(XNNPACK, Scaled), Listener()
+    found = layers.explain_layers(pool, plain).float_layers
+    assert sorted((layer.module, layer.node) for layer in found.layers) == [("", "mul"), ("", "mul_1")]
+    # In a worker, which has the backend imported already.
+    paste = ("paste", lambda trial: trial.attach("snr", snr_when_pasted(found.setup)))
+    pool.run_once(dataclasses.replace(plain, stages=(paste,)), listener=listener)
+    assert listener.attachments["snr"] == pytest.approx(found.graph_snr_db, abs=0.01)
+
+
+def stack():
+    return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4))
+
+
+def test_a_model_that_meets_the_target_gets_a_ranking_and_no_advice(pool, job):
+    report = layers.explain_layers(pool, job(XNNPACK, stack))
+    assert report.snr_db == pytest.approx(pool.run_once(job(XNNPACK, stack)).snr_db, abs=0.2)
     assert sorted(layer.module for layer in report.layers) == ["0", "2"] and report.float_layers is None
+
+
+def test_scales_that_are_chosen_at_run_time_are_estimated_too(pool, job):
+    found = layers.explain_layers(pool, job("xnnpack_dynamic_int8_per_channel", stack), target_db=43).float_layers
+    (layer,) = found.layers
+    assert found.estimated_db == pytest.approx(found.graph_snr_db, abs=0.01)
+    assert [(tensor.role, tensor.scale is None) for tensor in layer.ranges] == [("input", True), ("weight", False)]
 
 
 def test_a_backend_that_is_wrong_fails_the_check(pool, job):
