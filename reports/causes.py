@@ -1,7 +1,7 @@
 """Group failures by cause, and say whose fault each is.
 
 Errors share a cause when they were raised in the same place, and their messages are the same but for numbers and
-names: one `raise` can relay many errors of a runtime or a compiler. Wrong numbers have no telling message, so they are
+names: one `raise` can relay many errors of a runtime or a compiler. Wrong numbers have no useful message, so they are
 grouped by the operator or axis that best sets them apart from the cases that were right.
 """
 

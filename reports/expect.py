@@ -54,7 +54,7 @@ def record_expectations(runs: Sequence[Run], out: Path, prune: bool = False) -> 
         runs_on[version].append(run)
         for result in run.results:
             seen[version][result.key].append(result)
-    found = {version: {key: _sum_up(results) for key, results in held.items()} for version, held in seen.items()}
+    found = {version: {key: _combine(results) for key, results in held.items()} for version, held in seen.items()}
 
     flows_of = defaultdict(set)
     for flow in sorted({flow for held in found.values() for flow, _ in held}):
@@ -71,17 +71,17 @@ def _file_of(flow: str, out: Path) -> Path:
     return next((path for path in sorted(out.glob("*.toml")) if path.name.casefold() == name.casefold()), out / name)
 
 
-def _sum_up(results: list[Result]) -> Result:
+def _combine(results: list[Result]) -> Result:
     """What several runs say of one case. Where none of them fails, the last counts."""
-    told = [result for result in results if result.conclusive]
-    if not told:
+    kept = [result for result in results if result.conclusive]
+    if not kept:
         return results[-1]
-    failures = [result for result in told if result.verdict in FAILING]
+    failures = [result for result in kept if result.verdict in FAILING]
     # A run that could only lower the case does not contradict one that executed it.
-    told = [new for new in told if all(compare(old, new) is not VerdictChange.NOT_EXECUTED for old in told)]
-    if not failures or all(agree(told[-1], result) for result in told):
-        return told[-1]
-    outcomes = sorted({verdict_at(*outcome(result.verdict, result.stage)) for result in told})
+    kept = [new for new in kept if all(compare(old, new) is not VerdictChange.NOT_EXECUTED for old in kept)]
+    if not failures or all(agree(kept[-1], result) for result in kept):
+        return kept[-1]
+    outcomes = sorted({verdict_at(*outcome(result.verdict, result.stage)) for result in kept})
     return msgspec.structs.replace(failures[-1], verdict="flaky", message=f"from run to run: {', '.join(outcomes)}")
 
 
@@ -124,18 +124,18 @@ class _FlowUpdate:
 
     def apply(self, everything: list[Result], pruning: Pruning | None) -> None:
         had = {case: entry for entry in self._entries() if entry.holds_for(self.version) for case in entry.cases}
-        telling = {case: told for case, result in self.results.items() if (told := _told(result, had.get(case)))}
-        changed = {case for case, result in telling.items() if case in had and not _stands(had[case], result)}
+        usable = {case: kept for case, result in self.results.items() if (kept := _to_record(result, had.get(case)))}
+        changed = {case for case, result in usable.items() if case in had and not _still_holds(had[case], result)}
         recounted = {
-            case: _quantization(telling[case])
-            for case in (telling.keys() & had.keys()) - changed
-            if had[case].verdict in TAKEN and had[case].quantization != _quantization(telling[case])
+            case: _quantization(usable[case])
+            for case in (usable.keys() & had.keys()) - changed
+            if had[case].verdict in TAKEN and had[case].quantization != _quantization(usable[case])
         }
-        fresh = (telling.keys() - had.keys()) | changed | recounted.keys()
+        fresh = (usable.keys() - had.keys()) | changed | recounted.keys()
         gone = self._gone(set(had), pruning) if pruning else set()
         self.update.added += len(fresh - had.keys())
         self.update.changed += len(fresh & had.keys())
-        self.update.unchanged += len(telling) - len(fresh)
+        self.update.unchanged += len(usable) - len(fresh)
         self.update.pruned += len(gone)
 
         for entry in self._entries():
@@ -149,11 +149,11 @@ class _FlowUpdate:
             if entry.holds_for(self.version):
                 self._move(entry, fresh | gone, (entry.versions or recorded) - {self.version})
         for entry in self._entries():
-            agreeing = {case for case in entry.cases if case in fresh and _is_listed(telling[case], entry)}
+            agreeing = {case for case in entry.cases if case in fresh and _is_listed(usable[case], entry)}
             if entry.versions and agreeing:
                 self._move(entry, agreeing, entry.versions | {self.version})
                 fresh -= agreeing
-        self._add(fresh, list(telling.values()), everything)
+        self._add(fresh, list(usable.values()), everything)
         self._merge_twins()
 
     def _entries(self) -> list[Entry]:
@@ -198,9 +198,9 @@ class _FlowUpdate:
                 position = self.file.entries.index(entry) + 1
                 self.file.entries.insert(position, replace(entry, versions=versions, cases=moving))
 
-    def _add(self, fresh: set[str], telling: list[Result], everything: list[Result]) -> None:
+    def _add(self, fresh: set[str], usable: list[Result], everything: list[Result]) -> None:
         reasons = {case: e.reason for e in self._entries() if e.holds_for(self.version) for case in e.cases}
-        for reason, group in _groups(telling, everything):
+        for reason, group in _groups(usable, everything):
             # New cases of a cause that is on file take the reason that it has there.
             on_file = Counter(reasons[result.case] for result in group if result.case in reasons)
             if on_file and group[0].verdict not in _NEEDS_NO_REASON:
@@ -230,12 +230,12 @@ def _is_listed(result: Result, entry: Entry) -> bool:
     return agree(entry, result) and entry.quantization == _quantization(result)
 
 
-def _stands(entry: Entry, result: Result) -> bool:
+def _still_holds(entry: Entry, result: Result) -> bool:
     """No run can show that a case has stopped being flaky: only a person removes such an entry."""
     return agree(entry, result) or (entry.verdict == "flaky" and compare(entry, result) is VerdictChange.SAME)
 
 
-def _told(result: Result, entry: Entry | None) -> Result | None:
+def _to_record(result: Result, entry: Entry | None) -> Result | None:
     """The result as it is to be recorded, or None if it does not say what to expect."""
     if not result.conclusive:
         return None

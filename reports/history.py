@@ -79,7 +79,7 @@ def read_history(folders: Sequence[Path], case: str = "") -> History:
         for result in run.results:
             if case in result.case:
                 by_flow[result.flow].append(result)
-                if _informs(result, tracks.get(result.key)):
+                if _counts_in_timeline(result, tracks.get(result.key)):
                     tracks[result.key].see(result, name, position, setup)
         for flow, results in by_flow.items():
             trends.append(
@@ -104,7 +104,7 @@ def read_history(folders: Sequence[Path], case: str = "") -> History:
     )
 
 
-def _informs(result: Result, track: _Track | None) -> bool:
+def _counts_in_timeline(result: Result, track: _Track | None) -> bool:
     """A night that only lowered a case, or did not try it, does not clear it of a failure."""
     if not result.conclusive:
         return False

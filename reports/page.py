@@ -27,7 +27,10 @@ _TRACEBACK_LINES = 60
 
 def render_html(run: Run, diff: Diff | None = None) -> str:
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("etsuite.reports"), autoescape=True, finalize=_harmless, keep_trailing_newline=True
+        loader=jinja2.PackageLoader("etsuite.reports"),
+        autoescape=True,
+        finalize=_printable_if_text,
+        keep_trailing_newline=True,
     )
     script = "\n".join(templates.get_template(name).render() for name in _SCRIPTS)
     # With no "<" left in it, nothing in the data can end its element or open a comment.
@@ -43,7 +46,7 @@ def render_html(run: Run, diff: Diff | None = None) -> str:
     )
 
 
-def _harmless(value: object) -> object:
+def _printable_if_text(value: object) -> object:
     return printable(value) if type(value) is str else value
 
 
@@ -70,7 +73,7 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
             "losses": _column(tuple(r.losses) for r in results),
             "suiteFault": _column(map(suite_fault_in_words, results)),
             "culprit": _column(f"{c.name}, {c.file}:{c.line}" if (c := r.culprit) else "" for r in results),
-            "traceback": _column(_traceback(r.traceback) for r in results),
+            "traceback": _column(_traceback(r.traceback) if r.traceback else () for r in results),
             "tags": _column(tuple(r.tags) for r in results),
             "cpuOps": _column(tuple(r.cpu_ops) for r in results),
             "eagerOps": _column(tuple(r.eager_ops) for r in results),

@@ -39,7 +39,7 @@ class Result(msgspec.Struct, kw_only=True):
     verdict: Verdict
     stage: str = ""  # where the verdict was reached: one of STAGES, or a stage that a test added
     message: str = ""  # the root cause
-    expected: bool = False  # the baseline lists this failure
+    expected: bool = False  # the baseline lists this outcome
     known: str = ""  # the baseline's reason, when it did
     baseline: str = ""  # the baseline's verdict for this case, if it has one
     baseline_stage: str = ""  # the stage of the baseline's verdict, if that is a failure

@@ -120,7 +120,7 @@ def why_partial(run: Run, *, shard_is_whole: bool = False) -> list[str]:
 def load_run(folder: Path, *, lean: bool = False) -> Run:
     """Read a run, finished or not. A planned case that has no line is `not_run`.
 
-    `lean` leaves out the bulky fields that no report shows: `ops`, `stage_seconds`, `input_quant` and `output_quant`.
+    `lean` leaves out the bulky fields that no report shows: `ops`, `shapes`, `stage_seconds` and the I/O quantization.
     """
     folder = Path(folder)
     run = Run(folder, load_info(folder), [])
@@ -229,6 +229,7 @@ def _read_results(path: Path, warnings: list[str]) -> Iterator[Result]:
 
 def _lean(result: Result) -> Result:
     result.ops, result.stage_seconds, result.input_quant, result.output_quant = [], {}, [], []
+    result.shapes = []
     return result
 
 

@@ -105,7 +105,7 @@ def operator_table(run: Run, in_words: Callable[[Counter[str]], str]) -> Table:
     partly = Counter((operator, r.flow) for r in run.results if r.partly_checked for operator in r.about)
 
     def cell(outcomes: Counter[str], partly_checked: int) -> str:
-        return in_words(outcomes) + (f" ({partly_checked} {PARTLY_CHECKED})" if partly_checked else "")
+        return in_words(outcomes) + (f"; {partly_checked} {PARTLY_CHECKED}" if partly_checked else "")
 
     rows = [
         [operator, *(cell(cells[flow], partly[operator, flow]) for flow in flows)]

@@ -35,7 +35,7 @@ def baseline(tmp_path):
         (("fallback", ""), ("fallback", "compare"), False, False),
     ],
 )
-def test_only_what_was_foreseen_is_green(baseline, result, listed, found, red, fixed):
+def test_only_what_was_expected_is_green(baseline, result, listed, found, red, fixed):
     judged = baseline(entry(*listed)).apply(result("add[1x2]", found[0], stage=found[1]))
     assert (judged.fails_run, judged.fixed, judged.baseline) == (red, fixed, listed[0])
 

@@ -30,7 +30,7 @@ def test_a_failure_is_dated_and_the_newest_comes_first(history):
 
 
 def test_a_break_and_its_fix_are_not_flaky(history):
-    flaky = history(mended=".FF..", restless=".F.F.", caught="..~..")["flaky"]
+    flaky = history(fixed=".FF..", restless=".F.F.", caught="..~..")["flaky"]
     assert {row["case"]: row["why"] for row in flaky} == {
         "restless": "changed 4 times",
         "caught": "differed within a run",

@@ -125,8 +125,8 @@ def test_what_a_verdict_does_not_cover_is_in_every_table(result, store, cli):
     run = store([result("add[a]", unchecked=["Only one size ran."]), result("add[b]")])
     tables.write_tables(run)
     assert tables.verdict_counts(run)["of all, partly checked"].tolist() == [1]
-    assert tables.operator_matrix(run)["npu"].tolist() == ["2 pass (1 partly checked)"]
-    assert support_table(run).rows == [["add", "yes (1 partly checked)"]]
+    assert tables.operator_matrix(run)["npu"].tolist() == ["2 pass; 1 partly checked"]
+    assert support_table(run).rows == [["add", "yes; 1 partly checked"]]
     texts = [(run.folder / name).read_text() for name in ("summary.md", "accuracy.csv")]
     texts += [cli("report", run.folder, *options).stdout for options in ([], ["--json"], ["--format", "csv"])]
     assert all("Only one size ran." in text for text in [*texts, describe(run.results[0])])
