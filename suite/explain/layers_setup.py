@@ -17,6 +17,7 @@ def leave_in_float(model, observers, inherited=quantizer.prepare_obs_or_fq_callb
         modules = {path for path, _ in (node.meta.get("nn_module_stack") or {}).values()}
         if modules.intersection(FLOAT_MODULES) or node.name in FLOAT_NODES:
             node.meta.pop("quantization_annotation", None)
+            node.meta.pop("custom", None)  # where a quantizer may tell its backend that the node is quantized
             observers.pop(node, None)
 quantizer.prepare_obs_or_fq_callback = leave_in_float"""
 
