@@ -133,10 +133,10 @@ def _outcome(found: FloatLayers) -> str:
         return f"the estimate is {found.estimated_db:.1f} dB, but quantizing again did not work ({ended})."
     if found.snr_db is None:
         return f"the graph is {found.graph_snr_db:.1f} dB in eager, but the backend gave no outputs ({ended})."
-    where = f"{found.delegated_ops} operators delegated, {found.cpu_ops} on the CPU"
+    where = f"; {found.delegated_ops} operators delegated, {found.cpu_ops} on the CPU" if found.delegated_ops else ""
     if found.reached:
-        return f"the model is {found.snr_db:.1f} dB. Checked: quantized again and run ({found.verdict}; {where})."
+        return f"the model is {found.snr_db:.1f} dB. Checked: quantized again and run ({found.verdict}{where})."
     return (
         f"the graph is {found.graph_snr_db:.1f} dB in eager, but the check failed: "
-        f"the backend's outputs are {found.snr_db:.1f} dB ({ended}; {where})."
+        f"the backend's outputs are {found.snr_db:.1f} dB ({ended}{where})."
     )

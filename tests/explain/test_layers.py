@@ -82,6 +82,11 @@ def test_the_estimate_is_what_quantizing_again_gives(two_spikes):
     assert found.estimated_db == pytest.approx(found.graph_snr_db, abs=0.01)
 
 
+def test_a_backend_that_trusts_its_quantizers_marks_still_runs_the_float_layers(pool, job):
+    found = layers.explain_layers(pool, job("cortex_m", TwoSpikes, backend="arm")).float_layers  # to share a worker
+    assert (found.reached, found.verdict, len(found.layers)) == (True, "pass", 4)
+
+
 def test_a_layer_has_the_range_and_scale_that_explain_its_loss(two_spikes):
     by_module = {layer.module: layer for layer in two_spikes[0].layers}
     output = next(found for found in by_module["bad.up"].ranges if found.role == "output")
