@@ -1,18 +1,28 @@
 """`etsuite check`."""
 
 import contextlib
+import enum
 import shlex
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from etsuite.cli.common import Flows, Json, print_json, registry
+from etsuite.cases.case import Case
+from etsuite.cli.common import Flows, Json, print_json, prints_to_stderr, registry
 from etsuite.cli.subjects import find_case
+from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import require
-from etsuite.pipeline.job import Job
+from etsuite.pipeline.job import Job, Listener
 from etsuite.reports.record import Result
-from etsuite.reports.text import describe, printable
+from etsuite.reports.store import RunWriter
+from etsuite.reports.text import count, marked_verdict, printable, printable_lines, quantized_share
 from etsuite.workers.pool import Pool, Settings
+
+TracebackStyle = enum.StrEnum("TracebackStyle", ["auto", "long", "short", "line", "native", "no"])
 
 
 def check(
@@ -23,48 +33,107 @@ def check(
     timeout: Annotated[float | None, typer.Option(min=0.001, help="Seconds. Default: the flow's limit.")] = None,
     stock: Annotated[bool, typer.Option("--stock", help="Leave torch and ExecuTorch unpatched.")] = False,
     as_json: Json = False,
+    report_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the run there, for `etsuite report` and `etsuite diff`.")
+    ] = None,
+    tb: Annotated[TracebackStyle, typer.Option(help="How much of a traceback to show.")] = TracebackStyle.auto,
 ) -> None:
     """Give the verdict on your own model. FUNCTION() returns (module, inputs) or (module, inputs, dynamic_shapes)."""
-    known = registry()
-    flows = known.select(flow)
-    require(flows)
+    from etsuite.plugin.failure_text import explain_command
+
+    options = [f"--{name}={value}" for name, value in (("draws", draws), ("seed", seed), ("timeout", timeout)) if value]
+    options += ["--stock"] if stock else []
     results = []
-    with contextlib.closing(Pool(flows, Settings(stock=stock, timeout=timeout))) as pool:
+    with prints_to_stderr(as_json), contextlib.ExitStack() as stack:
+        known = registry()
+        flows = known.select(flow)
+        require(flows)
+        pool = stack.enter_context(contextlib.closing(Pool(flows, Settings(stock=stock, timeout=timeout))))
         pool.supervisor(flows[0], stock)  # it imports the backend while the user's file is imported here
+        started = time.monotonic()
         case = find_case(target, draws)
+        writer = _begin_run(report_dir, case, flows, seed) if report_dir else None
         for chosen in flows:
-            result = pool.run(Job(case, chosen, seed))
-            options = [
-                f"--{name}={value}" for name, value in (("draws", draws), ("seed", seed), ("timeout", timeout)) if value
-            ]
-            words = ["etsuite", "check", target, "--flow", known.spec_of(chosen), *options, *["--stock"] * stock]
-            result.command = shlex.join(words)
+            progress = _Progress(chosen, started)
+            progress.stage_started("starting")
+            result = pool.run(Job(case, chosen, seed), listener=progress)
+            result.command = shlex.join(["etsuite", "check", target, "--flow", known.spec_of(chosen), *options])
             results.append(result)
+            if writer:
+                writer.add(result)
             if not as_json:
-                typer.echo(_report(result))
+                typer.echo(_report(result, tb, explain_command(target, known.spec_of(chosen), seed)))
+        for warning in sorted(pool.warnings):
+            typer.echo(printable(warning), err=True)
+        if writer:
+            _finish_run(writer, pool, time.monotonic() - started)
     if as_json:
         print_json(results)
     raise typer.Exit(int(any(result.fails_run for result in results)))
 
 
-def _report(result: Result) -> str:
-    head = printable(f"{result.verdict}: {result.case} on {result.flow}")
-    lines = (
-        [describe(result)] if result.fails_run else [head, *[printable(f"  {result.message}")] * bool(result.message)]
-    )
+class _Progress(Listener):
+    def __init__(self, flow: TestFlow, started: float) -> None:
+        super().__init__()
+        self._flow, self._started = flow, started
+
+    def stage_started(self, stage: str) -> None:
+        if stage != "quantize" or self._flow.quantize:
+            typer.echo(f"{time.monotonic() - self._started:5.0f} s  {self._flow.name}: {stage}", err=True)
+
+
+def _begin_run(folder: Path, case: Case, flows: Sequence[TestFlow], seed: int) -> RunWriter:
+    from etsuite.plugin import provenance
+
+    info = provenance.new_run(shlex.join(["etsuite", *sys.argv[1:]]), seed, flows)
+    info.plan, info.packages = {flow.name: [case.id] for flow in flows}, provenance.packages(flows)
+    info.narrowed_by = [case.id]
+    return RunWriter(folder, info)
+
+
+def _finish_run(writer: RunWriter, pool: Pool, seconds: float) -> None:
+    from etsuite.reports.tables import write_tables
+
+    info = writer.info
+    info.seconds, info.shortcuts, info.warnings = round(seconds, 2), sorted(pool.shortcuts), sorted(pool.warnings)
+    write_tables(writer.finish())
+    typer.echo(printable(f"Results and tables: {writer.folder}"), err=True)
+
+
+def _report(result: Result, style: str, explain: str) -> str:
+    from etsuite.plugin.failure_text import failure_text
+
+    if result.fails_run:
+        return "\n".join([failure_text(result, style, explain), *_facts(result)])
+    lines = [printable(f"{marked_verdict(result)}: {result.case} on {result.flow}")]
+    lines += [f"  {line}" for line in printable_lines(result.message)]
+    if result.left_in_float:
+        lines.append("  The quantizer left the whole model in float, so this shows no support for quantization.")
+    lines += [printable(f"  not checked: {sentence}") for sentence in result.unchecked]
+    lines += _facts(result)
+    if result.cpu_ops or result.quantized_ops:
+        questions = {"why operators stay on the CPU": result.cpu_ops, "the loss by layer": result.quantized_ops}
+        lines.append(
+            printable(f"  to see {' and '.join(text for text, asked in questions.items() if asked)}: {explain}")
+        )
+    return "\n".join(lines)
+
+
+def _facts(result: Result) -> list[str]:
     figures = {"SNR (dB)": result.snr_db, "cosine": result.cosine, "max error": result.max_error}
     figures |= {"error / bound": result.bound_ratio, **result.metrics}
+    size = [] if result.pte_bytes is None else [count(result.pte_bytes, "byte"), count(result.delegates, "delegate")]
     facts = {
         "evidence": result.evidence,
         "figures": ", ".join(f"{name} {value:.6g}" for name, value in figures.items() if value is not None),
+        "program": ", ".join(size),
         "delegated": _listed(result.delegated_ops),
-        "on the CPU": _listed(result.cpu_ops),
+        "on the CPU": _listed(result.cpu_ops) or ("nothing" if result.delegated_ops else ""),
         "evaluated in eager": ", ".join(result.eager_ops),
-        "quantized operators": ""
-        if result.quantized_ops is None
-        else f"{result.quantized_ops}, {result.float_ops} left in float",
+        "quantization": "" if result.quantized_ops is None else quantized_share(result),
+        "etsuite's own error": "" if result.suite_fault else result.suite_error,  # `describe` shows it for a fault
     }
-    return "\n".join([*lines, *(printable(f"  {name}: {text}") for name, text in facts.items() if text)])
+    return [printable(f"  {name}: {text}") for name, text in facts.items() if text]
 
 
 def _listed(counts: dict[str, int]) -> str:

@@ -1,13 +1,18 @@
 """What the commands that run flows share."""
 
+import contextlib
+import ctypes
+import os
 import shutil
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import typer
 
-from etsuite.flow.registry import Registry, import_file
+from etsuite.flow.registry import Registry, import_file, users_code
 
 Flows = Annotated[
     list[str], typer.Option("--flow", metavar="NAME", help="A name, a glob, FILE.py:NAME or upstream:NAME.")
@@ -20,8 +25,29 @@ def registry() -> Registry:
     conftest = Path("conftest.py")
     if conftest.is_file() and b"pytest_etsuite_flows" in conftest.read_bytes():
         hook = getattr(import_file(conftest), "pytest_etsuite_flows", list)
-        return Registry([hook()])
+        with users_code("the pytest_etsuite_flows hook of conftest.py failed"):
+            flows: object = hook()
+        return Registry([] if flows is None else [flows])
     return Registry()
+
+
+@contextlib.contextmanager
+def prints_to_stderr(active: bool = True) -> Iterator[None]:
+    """Keeps stdout for the JSON that follows, whatever a user's code or its native libraries print meanwhile."""
+    if not active:
+        yield
+        return
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def print_json(value: object) -> None:

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from etsuite.cases.case import Case, Subject
-from etsuite.cli.common import Flows, Json, print_json, registry
+from etsuite.cli.common import Flows, Json, print_json, prints_to_stderr, registry
 from etsuite.flow.definition import Runner, TestFlow
+from etsuite.flow.registry import UsageError, describe_need, unmet_requirements
 from etsuite.pipeline.job import Job
 from etsuite.reports.record import FAILING, Evidence, Result
 from etsuite.reports.text import first_line, printable, verdict_at
@@ -29,10 +30,13 @@ Outcome = tuple[str, str]  # "ok", "failed" or "skipped", and the detail
 
 def doctor(flow: Flows, as_json: Json = False) -> None:
     """Check a flow: its requirements, and that it delegates, quantizes, runs, repeats and can be caught out."""
-    flows, rows = registry().select(flow), []
-    with contextlib.closing(Pool(flows, Settings())) as pool:
+    rows = []
+    with prints_to_stderr(as_json), contextlib.ExitStack() as stack:
+        flows = registry().select(flow)
+        faults = {chosen.name: _fault_in_requirements(chosen) for chosen in flows}
+        pool = stack.enter_context(contextlib.closing(Pool([f for f in flows if not faults[f.name]], Settings())))
         for chosen in flows:
-            outcomes = _examine(pool, chosen)
+            outcomes = iter([("failed", faults[chosen.name])]) if faults[chosen.name] else _examine(pool, chosen)
             for name in _CHECKS:
                 status, detail = next(outcomes, ("skipped", "it depends on a check above"))
                 rows.append({"flow": chosen.name, "check": name, "status": status, "detail": detail})
@@ -43,14 +47,18 @@ def doctor(flow: Flows, as_json: Json = False) -> None:
     raise typer.Exit(int(any(row["status"] == "failed" for row in rows)))
 
 
+def _fault_in_requirements(flow: TestFlow) -> str:
+    try:
+        missing = unmet_requirements(flow)
+    except UsageError as error:
+        return str(error)
+    return "" if all(requirement.to_run_only for requirement in missing) else "; ".join(map(describe_need, missing))
+
+
 def _examine(pool: Pool, flow: TestFlow) -> Iterator[Outcome]:
     """One outcome for each of `_CHECKS`, until one leaves the rest nothing to work on."""
-    missing = flow.missing()
-    needs = "; ".join(f"needs {r.what}. To mend: {r.mend}" for r in missing)
-    if not all(requirement.to_run_only for requirement in missing):
-        yield "failed", needs
-        return
-    yield "ok", f"enough to lower, but to run it {needs}" if missing else "all are met"
+    needs = "; ".join(map(describe_need, flow.missing()))
+    yield "ok", f"enough to lower, but to run it {needs}" if needs else "all are met"
 
     tried = []
     for name in _PROBES:
@@ -61,7 +69,7 @@ def _examine(pool: Pool, flow: TestFlow) -> Iterator[Outcome]:
     job, result = max(tried, key=lambda t: (_took(t[1]), bool(t[1].quantized_ops), t[1].verdict not in FAILING))
     if not _took(result):
         errors = [r for _, r in tried if r.verdict in FAILING]
-        yield "failed", f"it took none of {', '.join(_PROBES)}" + (f"; {_said(errors[0])}" if errors else "")
+        yield "failed", f"it took none of {', '.join(_PROBES)}" + (f"; {_describe_result(errors[0])}" if errors else "")
         return
     yield "ok", f"it took {result.case}" if flow.is_delegated else f"nothing by design; it handled {result.case}"
 
@@ -73,7 +81,9 @@ def _examine(pool: Pool, flow: TestFlow) -> Iterator[Outcome]:
     if result.verdict == "lowered":
         yield "skipped", f"nothing ran: {result.message}"
     else:
-        yield ("ok", f"evidence: {result.evidence}") if result.verdict == "pass" else ("failed", _said(result))
+        yield (
+            ("ok", f"evidence: {result.evidence}") if result.verdict == "pass" else ("failed", _describe_result(result))
+        )
 
     again = pool.run_once(job, fresh=True)
     fields = ("verdict", "pte_sha256", "max_error", "mean_error")
@@ -90,10 +100,10 @@ def _examine(pool: Pool, flow: TestFlow) -> Iterator[Outcome]:
 
 
 def _took(result: Result) -> bool:
-    return bool(result.delegated_ops or result.credited) or result.verdict == "pass"
+    return bool(result.delegated_ops or result.taken) or result.verdict == "pass"
 
 
-def _said(result: Result) -> str:
+def _describe_result(result: Result) -> str:
     return f"{result.case} gave {verdict_at(result.verdict, result.stage)}: {first_line(result.message)}"
 
 

@@ -21,18 +21,19 @@ def reduce(
     flow: Annotated[str, typer.Option(metavar="NAME", help="The flow that it fails on.")],
     out: Annotated[Path, typer.Option(help="The script to write. A .md report goes beside it.")] = Path("repro.py"),
     seed: Annotated[int, typer.Option(help="The seed of the run in which it failed.")] = 0,
-    budget: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Stop shrinking after this long.")] = 150,
+    budget: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Stop after this much shrinking.")] = 150,
     timeout: Annotated[
         float | None, typer.Option(min=0.1, metavar="SECONDS", help="The limit for one attempt. Default: the flow's.")
     ] = None,
 ) -> None:
     """Shrink a failing case to a few operators, and write a script and a bug report. Exits 1 if no script shows it."""
+    from etsuite.cli.common import registry
     from etsuite.cli.subjects import find_case
-    from etsuite.flow.registry import Registry, UsageError, require
+    from etsuite.flow.registry import UsageError, require
     from etsuite.reports.store import writing
 
-    started, registry = time.monotonic(), Registry()
-    if len(flows := registry.select([flow])) > 1:
+    started = time.monotonic()
+    if len(flows := registry().select([flow])) > 1:
         raise UsageError(f"--flow {flow} names {len(flows)} flows. Reduce on one at a time.")
     require(flows)
     _check_out(out, [target, flow])
@@ -48,7 +49,7 @@ def reduce(
     say(f"running {case.id} on {flows[0].name}")
     try:
         with closing(Reducer(flows[0], timeout=timeout, say=say)) as reducer:
-            reduction = reducer.reduce(case, seed, budget - (time.monotonic() - started))
+            reduction = reducer.reduce(case, seed, budget)
     except NotReduced as reason:
         typer.echo(printable(str(reason)))
         raise typer.Exit(1) from None
@@ -63,7 +64,7 @@ def reduce(
     if verification.problem:
         again = shlex.join(["etsuite", "check", f"{out}:case", "--flow", flow])
         lines += [*(f"    {line}" for line in verification.output.splitlines()), f"To see the failure: {again}"]
-    files = [out, report, *[out.with_suffix(".pt")] * bool(script.stored)]
+    files = [out, report, *([out.with_suffix(".pt")] if script.stored else [])]
     typer.echo("\n".join(map(printable, [*lines, f"Wrote {', '.join(map(str, files))}"])))
     raise typer.Exit(int(bool(verification.problem)))
 

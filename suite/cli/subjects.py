@@ -1,11 +1,13 @@
 """The case that a command's argument names: FILE.py:FUNCTION, FILE.pt2, or a built-in case's id."""
 
+import importlib
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from etsuite.cases.case import Case, Subject
-from etsuite.cases.catalogue import built_in_cases
+from etsuite.cases.catalogue import built_in_cases, cases_in
 from etsuite.cases.given import given_subject
 from etsuite.flow.registry import UsageError, import_file, suggest
 
@@ -24,10 +26,18 @@ def find_case(target: str, draws: int = 0) -> Case:
         if not (path := Path(target)).is_file():
             raise UsageError(f"{target}: no such file")
         return Case(path.name, partial(_from_program, path.resolve(), draws))
-    cases = {case.id: case for case in built_in_cases()}
+    cases = {case.id: case for case in (*built_in_cases(), *_opinfo_cases())}
     if target not in cases:
         raise UsageError(f"{target} is no FILE.py:FUNCTION, FILE.pt2 or built-in case.{suggest(target, cases)}")
     return cases[target]
+
+
+def _opinfo_cases() -> Iterator[Case]:
+    from etsuite.plugin.arguments import opinfo_modules  # it imports pytest, which `etsuite --help` can do without
+
+    for name in opinfo_modules().values():
+        for value in vars(importlib.import_module(name)).values():
+            yield from cases_in(value)
 
 
 def _from_function(function: Any, draws: int) -> Subject:

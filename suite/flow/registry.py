@@ -1,22 +1,39 @@
 """Finds flows by name, glob or file."""
 
+import contextlib
 import difflib
 import fnmatch
 import importlib.metadata
 import importlib.util
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
-from etsuite.flow.definition import TestFlow
+from etsuite.flow.definition import Requirement, TestFlow
 
 
 class UsageError(Exception):
-    """Wrong usage. The message gives the cause and the mend."""
+    """Wrong usage. The message gives the cause, and how to fix it."""
+
+
+@contextlib.contextmanager
+def users_code(what_failed: str) -> Iterator[None]:
+    """Whatever ends a user's or a vendor's code is wrong usage. `sys.exit(0)` must not pass for success."""
+    try:
+        yield
+    except (UsageError, KeyboardInterrupt):
+        raise
+    except SystemExit as error:
+        raise UsageError(
+            f"{what_failed}: it called sys.exit({error.code!r}). "
+            'To fix: put what only a script should do under `if __name__ == "__main__":`'
+        ) from error
+    except BaseException as error:
+        raise UsageError(f"{what_failed}: {type(error).__name__}: {error}") from error
 
 
 def import_file(path: Path) -> ModuleType:
@@ -37,10 +54,11 @@ def import_file(path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))
     try:
-        spec.loader.exec_module(module)
-    except Exception as error:
+        with users_code(f"{path} failed to import"):
+            spec.loader.exec_module(module)
+    except UsageError:
         del sys.modules[name]
-        raise UsageError(f"{path} failed to import: {type(error).__name__}: {error}") from error
+        raise
     cloudpickle.register_pickle_by_value(module)
     return module
 
@@ -51,8 +69,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def _as_flows(value: Any, source: str) -> list[TestFlow]:
-    value = value() if callable(value) else value
-    flows = list(value) if isinstance(value, Iterable) else [value]
+    with users_code(f"{source} failed"):
+        value = value() if callable(value) else value
+        flows = list(value) if isinstance(value, Iterable) else [value]
     for flow in flows:
         if not isinstance(flow, TestFlow):
             raise UsageError(f"{source} gives a {type(flow).__name__}, not a TestFlow")
@@ -68,9 +87,10 @@ class Registry:
         self._sources: dict[str, list[tuple[TestFlow, str]]] = {}
         for entry in importlib.metadata.entry_points(group="etsuite.flows"):
             try:
-                self._add(entry.load(), entry.value)
-            except Exception as error:  # one vendor's plugin must not take the others down
-                self.broken[entry.name] = f"{entry.value} failed to load: {type(error).__name__}: {error}"
+                with users_code(f"{entry.value} failed to load"):
+                    self._add(entry.load(), entry.value)
+            except UsageError as error:  # one vendor's plugin must not take the others down
+                self.broken[entry.name] = str(error)
         for value in extra:
             self._add(value, "a pytest_etsuite_flows hook")
 
@@ -126,8 +146,10 @@ class Registry:
         if prefix.lower() not in providers.names:
             raise UsageError(f"--flow {prefix}:{name}: unknown prefix.{suggest(prefix, providers.names)}")
         source = f"{prefix}:{name}"
-        known = self._sources.get(source.lower())
-        return [known[0][0]] if known else self._add(providers[prefix.lower()].load()(name), source)
+        if known := self._sources.get(source.lower()):
+            return [known[0][0]]
+        with users_code(f"--flow {source} failed to load"):
+            return self._add(providers[prefix.lower()].load()(name), source)
 
     def _from_file(self, path: Path, name: str) -> list[TestFlow]:
         module, source = import_file(path), f"{path}:{name}"
@@ -137,12 +159,29 @@ class Registry:
         return self._add(named.get(name) or getattr(module, name), source)
 
 
+def unmet_requirements(flow: TestFlow) -> list[Requirement]:
+    """What the flow lacks here. It is a `UsageError` if one of the functions that are asked before any case fails."""
+    with users_code(f"a requirement of the flow {flow.name} could not be checked"):
+        missing = flow.missing()
+    if all(requirement.to_run_only for requirement in missing):
+        for name, function in (("env", flow.env), ("tools", flow.tools)):
+            with users_code(f"{name}= of the flow {flow.name} failed"):
+                value = function()
+            if not isinstance(value, Mapping) or not all(isinstance(text, str) for text in (*value, *value.values())):
+                raise UsageError(f"{name}= of the flow {flow.name} must return a dict of strings, not {value!r}")
+    return missing
+
+
+def describe_need(requirement: Requirement) -> str:
+    return f"needs {requirement.what}. To fix: {requirement.mend}"
+
+
 def require(flows: Iterable[TestFlow]) -> None:
     """Refuse flows that cannot even lower on this machine."""
     problems = [
-        f"the flow {flow.name} needs {requirement.what}. To mend: {requirement.mend}"
+        f"the flow {flow.name} {describe_need(requirement)}"
         for flow in flows
-        for requirement in flow.missing()
+        for requirement in unmet_requirements(flow)
         if not requirement.to_run_only
     ]
     if problems:

@@ -1,5 +1,7 @@
 """The pytest plugin. It loads into every pytest run, so without --flow it only declares its options."""
 
+from collections.abc import Generator
+
 import pytest
 
 from etsuite.plugin import hooks
@@ -12,6 +14,16 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add_options(parser.getgroup("etsuite", "testing ExecuTorch backends"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
+    try:
+        return (yield)
+    except SystemExit as error:  # pytest would exit with that code, which may be 0
+        if early_config.known_args_namespace.et_flow is None:
+            raise
+        raise pytest.UsageError(f"a conftest.py failed to import: it called sys.exit({error.code!r})") from None
 
 
 @pytest.hookimpl(trylast=True)

@@ -8,6 +8,7 @@ import pytest
 from etsuite.cases.catalogue import built_in_modules
 
 _OPINFO = "_opinfo.py"
+OPINFO_PREFIX = "opinfo."  # of the ids of its cases
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,30 @@ class BuiltIn:
     names: tuple[str, ...] | None  # what follows "::" in the node ids that were given; None for the whole file
 
 
+def opinfo_modules() -> dict[Path, str]:
+    """As `built_in_modules`, for the cases that only --et-opinfo adds."""
+    return {
+        path.with_name(_OPINFO): f"{module.rpartition('.')[0]}.{Path(_OPINFO).stem}"
+        for path, module in built_in_modules().items()
+        if path.with_name(_OPINFO).exists()
+    }
+
+
+def narrowing_arguments(config: pytest.Config) -> list[str]:
+    """Those that keep files or tests from being collected at all. Ask before `take_built_in` has removed some."""
+    found = [f"--ignore={path}" for path in config.getoption("ignore") or ()]
+    found += [f"--ignore-glob={pattern}" for pattern in config.getoption("ignore_glob") or ()]
+    found += [flag for flag, name in (("--lf", "lf"), ("--sw", "stepwise")) if config.getoption(name, False)]
+    source = config.args_source
+    if source == source.ARGS or (source == source.INVOCATION_DIR and not config.option.et_builtin):
+        given = {(config.invocation_params.dir / argument).resolve() for argument in config.args}
+        test_paths = {(config.rootpath / path).resolve() for path in config.getini("testpaths")}
+        whole = given == {config.invocation_params.dir.resolve()} if not config.inipath else config.rootpath in given
+        if not whole and not (test_paths and test_paths <= given):
+            found += config.args
+    return found
+
+
 def take_built_in(config: pytest.Config) -> list[BuiltIn]:
     """Removes from `config.args` what names built-in cases: pytest would import those files a second time."""
     checkout = getattr(config.option, "et_checkout", None)
@@ -25,9 +50,7 @@ def take_built_in(config: pytest.Config) -> list[BuiltIn]:
         return []
     modules = built_in_modules()
     if config.option.et_opinfo:
-        for path, module in list(modules.items()):
-            if path.with_name(_OPINFO).exists():
-                modules[path.with_name(_OPINFO)] = f"{module.rpartition('.')[0]}.{Path(_OPINFO).stem}"
+        modules |= opinfo_modules()
     labels = {f"{path.parent.name}/{path.name}": path for path in modules}
     given = config.args if config.args_source == pytest.Config.ArgsSource.ARGS else []
 

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import sys
-from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import Any
@@ -16,9 +15,9 @@ from etsuite.cases.catalogue import cases_in
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import UsageError, suggest
 from etsuite.plugin import planning, provenance
-from etsuite.plugin.arguments import take_built_in
+from etsuite.plugin.arguments import OPINFO_PREFIX, narrowing_arguments, take_built_in
 from etsuite.plugin.execution import SLOT, Executor, Slot
-from etsuite.plugin.messages import Plan, Refusal, Shared
+from etsuite.plugin.messages import Key, Message, Plan, Refusal, Shared
 from etsuite.plugin.nodes import BuiltInModule, CaseItem, item_name
 from etsuite.reports.record import short_op
 
@@ -30,9 +29,10 @@ class Collector:
         flows: Sequence[TestFlow],
         executor: Executor,
         shared: Shared,
-        send: Callable[[Plan | Refusal], None],
+        send: Callable[[Message], None],
     ) -> None:
         self._config, self._flows, self._executor, self._shared, self._send = config, flows, executor, shared, send
+        self._narrowed_by = narrowing_arguments(config)
         self._built_in = {entry.label: entry for entry in take_built_in(config)}
         self._ops = {short_op(op) for value in config.option.et_op or () for op in value.split(",")}
         self._ids = set(config.option.et_case or ())
@@ -46,6 +46,7 @@ class Collector:
         self._seen_names: set[tuple[str, str]] = set()
         self._marks: set[str] = set()
         self._selection = ""
+        self._selected: set[Key] = set()  # in all shards
         self._refused = False
 
     @pytest.hookimpl(wrapper=True)
@@ -75,6 +76,15 @@ class Collector:
         elif type(collector) is pytest.Module and report.passed:
             _send_by_value(collector.obj)
         return report
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._narrowed_by.append(f"{report.nodeid} ({report.outcome})")
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if SLOT in item.stash:
+            self._seen_ids.add(item.stash[SLOT].case_id)
 
     def pytest_plugin_registered(self, plugin: object) -> None:
         if str(getattr(plugin, "__file__", "")).endswith("conftest.py"):
@@ -127,6 +137,7 @@ class Collector:
             items.clear()
             return
         self._selection = planning.digest(kept, self._shared.shard_durations)
+        self._selected = {item.stash[SLOT].key for item in kept if SLOT in item.stash}
         if shard := self._config.option.et_shard:
             kept = planning.shard(kept, shard[0], shard[1], self._shared.shard_durations)
         if dropped := set(items).difference(kept):
@@ -135,7 +146,6 @@ class Collector:
         items[:] = planning.order(kept, self._flows, self._shared.durations if parallel else None)
 
     def _select(self, items: list[pytest.Item]) -> list[pytest.Item]:
-        self._seen_ids.update(item.stash[SLOT].case_id for item in items if SLOT in item.stash)
         for flag, wanted, seen in (("--et-op", self._ops, self._seen_ops), ("--et-case", self._ids, self._seen_ids)):
             for name in sorted(wanted - seen):
                 raise UsageError(f"{flag} {name}: no case matches.{suggest(name, seen)}")
@@ -152,18 +162,24 @@ class Collector:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if self._refused:
             return
-        plan: dict[str, list[str]] = {}
+        plan = {flow.name: list[str]() for flow in self._flows if self._selected}  # a shard may have none of the cases
         for slot in (item.stash[SLOT] for item in session.items if SLOT in item.stash):
             plan.setdefault(slot.flow.name, []).append(slot.case_id)
         if self._shared.selection not in ("", self._selection):
-            self._refuse("cannot resume: these arguments select other cases than the interrupted run's")
+            self._refuse(
+                "cannot resume: these arguments select other cases than the interrupted run's. If they are the same, "
+                "write --et-report-dir=DIR with the equals sign: without it, pytest looks for its settings near DIR."
+            )
         elif session.items and not plan:
             self._refuse(
                 "--flow has nothing to run: no collected test takes etsuite's test_runner fixture or is a Case. "
                 "Use `etsuite run` for the built-in cases, or --noconftest if a conftest.py has its own test_runner."
             )
         else:
-            self._send(Plan(plan, self._selection, provenance.packages(self._flows)))
+            deselected = sorted(self._seen_ids.difference(case for _, case in self._selected))
+            deselected += [] if self._config.option.et_opinfo else [f"{OPINFO_PREFIX}*"]
+            packages = provenance.packages(self._flows)
+            self._send(Plan(plan, self._selection, packages, deselected, self._narrowed_by))
         if self._refused:
             session.items.clear()
 
@@ -179,17 +195,18 @@ def _send_by_value(module: Any) -> None:
             cloudpickle.register_pickle_by_value(module)
 
 
+def _source(item: pytest.Item) -> object:
+    return item.source if isinstance(item, CaseItem) else (item.path, item.nodeid)
+
+
 def _without_repeats(items: list[pytest.Item]) -> list[pytest.Item]:
     """One Case imported into two files runs once. Two different ones cannot share an id."""
-    counts = Counter(item.stash[SLOT].key for item in items if SLOT in item.stash)
     kept, first = [], dict[tuple[str, str], pytest.Item]()
     for item in items:
         if slot := item.stash.get(SLOT, None):
-            if counts[slot.key] > 1 and not slot.case:  # test files of one name, in different folders
-                slot.case_id = f"{item.nodeid.partition('::')[0]}::{slot.case_id.partition('::')[2]}"
             other = first.setdefault(slot.key, item)
             if other is not item:
-                if getattr(other, "source", other.nodeid) != getattr(item, "source", item.nodeid):
+                if _source(other) != _source(item):
                     raise UsageError(
                         f"two cases have the id {slot.case_id}: {other.nodeid} and {item.nodeid}. Rename one."
                     )

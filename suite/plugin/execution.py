@@ -1,20 +1,27 @@
-"""Runs jobs on the pool of workers, and reports each result as soon as it is known."""
+"""Runs jobs, and reports each result as soon as it is known."""
 
+import bdb
 import dataclasses
 import os
 import shlex
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
+from _pytest.skipping import evaluate_xfail_marks
 
 from etsuite.cases.case import Case
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import Registry
 from etsuite.pipeline.job import DEFAULT_STAGES, Job, StageList
-from etsuite.plugin.messages import Finished, Shared
-from etsuite.reports.record import Result
+from etsuite.plugin.failure_text import explain_command
+from etsuite.plugin.messages import Finished, Message, Shared, TestEnded, TestStarted, call_id
+from etsuite.plugin.options import runs_tests
+from etsuite.plugin.patches import unseen_by_workers
+from etsuite.reports.record import FAILING, Result
+from etsuite.reports.text import some
+from etsuite.workers.in_process import InProcess
 from etsuite.workers.pool import Pool, Settings
 
 
@@ -27,6 +34,9 @@ class Slot:
     case: Case | None = None  # None for a `test_runner` test
     built_in: bool = False
     results: list[Result] = field(default_factory=list)
+    reported: int = 0  # how many of the results are in the report of an earlier phase
+    errors: dict[str, BaseException] = field(default_factory=dict)  # by a result's id, for --pdb
+    explain_command: str = ""  # empty unless `etsuite explain` can find the case
 
     @property
     def key(self) -> tuple[str, str]:
@@ -34,7 +44,7 @@ class Slot:
 
     @property
     def next_id(self) -> str:
-        return f"{self.case_id}#{len(self.results) + 1}" if self.results else self.case_id
+        return call_id(self.case_id, len(self.results) + 1)
 
 
 SLOT = pytest.StashKey[Slot]()
@@ -47,77 +57,111 @@ class Executor:
         flows: Sequence[TestFlow],
         registry: Registry,
         shared: Shared,
-        send: Callable[[Finished], None],
+        send: Callable[[Message], None],
         tick: Callable[[], None],
     ) -> None:
         self._config, self._registry, self._shared, self._send = config, registry, shared, send
+        self._error: BaseException | None = None
         option = config.option
+        self._pool: Pool | InProcess
+        if option.et_in_process and runs_tests(config):
+            self._pool = InProcess(flows, option.et_stock, self._keep_error)
+            return
         settings = Settings(stock=option.et_stock, rerun=not option.et_no_rerun, timeout=option.et_timeout)
         if option.et_memory:
             settings = dataclasses.replace(settings, memory=int(option.et_memory * 2**30))
         self._pool = Pool(flows, settings, tick)
         config.add_cleanup(self._pool.close)
-        if not option.collectonly:
+        if runs_tests(config):
             self._pool.supervisor(flows[0], option.et_stock)  # it imports the backend while pytest collects
+
+    def begin(self, item: pytest.Item) -> None:
+        slot = item.stash[SLOT]
+        slot.results, slot.reported = [], 0
+        if slot.built_in:
+            flow = self._registry.spec_of(slot.flow)
+            slot.explain_command = explain_command(slot.case_id, flow, self._config.option.et_seed)
+        if not slot.case:
+            self._send(TestStarted(slot.key))
+
+    def end(self, item: pytest.Item) -> None:
+        slot = item.stash[SLOT]
+        slot.errors.clear()
+        if not slot.case:
+            self._send(TestEnded(slot.key))
 
     def run(self, item: pytest.Item, case: Case, stages: StageList = DEFAULT_STAGES) -> Result:
         slot, option = item.stash[SLOT], self._config.option
         if result := self._shared.finished.get((slot.flow.name, case.id)):
             slot.results.append(result)
             return result
+        patched = [] if slot.case or option.et_in_process else unseen_by_workers(item)
+        unseen = f"The test's patch of {some(patched)} does not reach the worker, which runs the unpatched code."
+        if patched:
+            item.warn(pytest.PytestWarning(f"{unseen} To fix: run with --et-in-process"))
         artifacts = str(Path(self._shared.folder, "artifacts")) if option.et_keep_artifacts else None
         job = Job(case, slot.flow, option.et_seed, stages, artifacts)
-        return self._record(item, self._pool.run(job, lambda result: self._foresee(item, result)))
+        result = self._pool.run(job, lambda result: self._apply_expectations(item, result))
+        if patched:
+            result.unchecked = [*result.unchecked, unseen]
+        if self._error:
+            slot.errors[result.case], self._error = self._error, None
+        return self._record(item, result)
 
-    def _foresee(self, item: pytest.Item, result: Result) -> Result:
-        from _pytest.skipping import xfailed_key
-
+    def record_own_outcome(
+        self, item: pytest.Item, excinfo: pytest.ExceptionInfo[BaseException], report: pytest.TestReport
+    ) -> Result:
+        """A test that is skipped, or fails in its own code, is in the plan all the same."""
+        slot = item.stash[SLOT]
+        result = Result(case=slot.next_id, flow=slot.flow.name, verdict="invalid", stage="test")
+        if slot.case and not slot.results:
+            result = Job(slot.case, slot.flow).blank_result()
+            result.verdict, result.stage = "invalid", "test"
+        if report.skipped and not hasattr(report, "wasxfail"):
+            result.verdict, result.skipped = "unsupported", True
+            result.message = f"the test was skipped: {excinfo.value}"
+        else:
+            result.message = excinfo.exconly()
         result = self._shared.baseline.apply(result)
-        if result.fails_run and (marked := item.stash.get(xfailed_key, None)):
-            result.expected, result.known = True, marked.reason or "marked xfail"
+        if hasattr(report, "wasxfail"):
+            result.expected, result.known = True, report.wasxfail or "marked xfail"
+        return self._record(item, result)
+
+    def _keep_error(self, error: BaseException) -> None:
+        """Pass managers wrap an exception. The innermost has the frame that raised it."""
+        chain = [error]
+        while (inner := chain[-1].__cause__) is not None and inner not in chain:
+            chain.append(inner)
+        if isinstance(chain[-1], bdb.BdbQuit | pytest.exit.Exception):
+            pytest.exit("Quitting debugger")
+        if self._config.option.usepdb:
+            self._error = next(link for link in reversed(chain) if link.__traceback__)
+
+    def _apply_expectations(self, item: pytest.Item, result: Result) -> Result:
+        result = self._shared.baseline.apply(result)
+        can_be_excused = result.verdict in FAILING and not result.expected and not result.suite_fault
+        if can_be_excused and not self._config.option.runxfail and (mark := evaluate_xfail_marks(item)):
+            result.expected, result.known = True, mark.reason or "marked xfail"
         return result
 
     def _record(self, item: pytest.Item, result: Result) -> Result:
         result.command = self._command(item)
         item.stash[SLOT].results.append(result)
-        self._send(Finished(result, sorted(self._pool.shortcuts)))
+        self._send(Finished(result, sorted(self._pool.shortcuts), sorted(self._pool.warnings)))
         return result
 
     def _command(self, item: pytest.Item) -> str:
         slot, option = item.stash[SLOT], self._config.option
         flow = ["--flow", self._registry.spec_of(slot.flow)]
+        switches = {"--et-stock": option.et_stock, "--et-in-process": option.et_in_process}
         if slot.built_in:
             words = ["etsuite", "run", *flow, "--et-case", slot.case_id]
-            words += ["--et-opinfo"] * (slot.case is not None and "opinfo" in slot.case.tags)
+            switches["--et-opinfo"] = slot.case is not None and "opinfo" in slot.case.tags
         else:
             path = os.path.relpath(item.path, self._config.invocation_params.dir)
-            words = ["pytest", f"{path}::{item.nodeid.partition('::')[2]}", *flow] + [
-                "--noconftest"
-            ] * option.noconftest
+            words = ["pytest", f"{path}::{item.nodeid.partition('::')[2]}", *flow]
+            switches["--noconftest"] = option.noconftest
         for name in ("seed", "timeout", "memory", "calibration_data", "evaluation_data"):
             if value := getattr(option, f"et_{name}"):
                 words.append(f"--et-{name.replace('_', '-')}={value}")
-        return shlex.join(words + ["--et-stock"] * option.et_stock)
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        """A test that is skipped, or fails in its own code, is in the plan all the same."""
-        report = yield
-        slot = item.stash.get(SLOT, None)
-        if not slot or not call.excinfo or getattr(report, "etsuite_verdict", None) or report.passed:
-            return report
-        result = Result(case=slot.next_id, flow=slot.flow.name, verdict="invalid", stage="test")
-        if slot.case:
-            result = Job(slot.case, slot.flow).blank_result()
-            result.verdict, result.stage = "invalid", "test"
-        if report.skipped and not hasattr(report, "wasxfail"):
-            result.verdict, result.message = "unsupported", f"the test was skipped: {call.excinfo.value}"
-        else:
-            result.message = call.excinfo.exconly()
-        result = self._shared.baseline.apply(result)
-        if hasattr(report, "wasxfail"):
-            result.expected, result.known = True, report.wasxfail or "marked xfail"
-        self._record(item, result)
-        return report
+        return shlex.join(words + [flag for flag, is_set in switches.items() if is_set])

@@ -11,6 +11,7 @@ from etsuite.cases.given import given_subject
 from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.editing import Pipeline
 from etsuite.plugin.execution import SLOT, Executor, Slot
+from etsuite.plugin.naming import case_id
 from etsuite.reports.record import Result
 
 _NAME = "test_runner"
@@ -35,7 +36,8 @@ class TestRunner:
         self, model: Any, inputs: Any, generate_random_test_inputs: bool = False, dynamic_shapes: Any = None
     ) -> Pipeline:
         """The flow's stages for this module, to edit and then `run()`."""
-        build = partial(given_subject, model, inputs, dynamic_shapes, _EXTRA_DRAWS * generate_random_test_inputs)
+        draws = _EXTRA_DRAWS if generate_random_test_inputs else 0
+        build = partial(given_subject, model, inputs, dynamic_shapes, draws)
         slot = self._item.stash[SLOT]
         return Pipeline(lambda stages: self._executor.run(self._item, Case(slot.next_id, build), stages))
 
@@ -59,9 +61,8 @@ class Fixture:
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         flow = item.callspec.params.get(_NAME) if hasattr(item, "callspec") else None
-        if isinstance(flow, TestFlow):
-            name = item.nodeid.partition("::")[2].removesuffix(f"{flow.name}]")
-            item.stash[SLOT] = Slot(flow, f"{item.path.name}::{name[:-1]}{']' * name.endswith('-')}")
+        if isinstance(flow, TestFlow) and isinstance(item, pytest.Function):
+            item.stash[SLOT] = Slot(flow, case_id(item, flow))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:

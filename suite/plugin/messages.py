@@ -8,6 +8,11 @@ from etsuite.reports.record import Result
 Key = tuple[str, str]  # flow and case
 
 
+def call_id(case_id: str, number: int) -> str:
+    """The id of the result of a test's n-th call, from 1."""
+    return case_id if number == 1 else f"{case_id}#{number}"
+
+
 @dataclass
 class Shared:
     """Read from disk once, by the recording process: a remote worker may not have those files."""
@@ -25,12 +30,27 @@ class Plan:
     cases: dict[str, list[str]]
     selection: str
     packages: dict[str, str]
+    deselected: list[str]
+    narrowed_by: list[str]
+
+
+@dataclass
+class TestStarted:
+    """Only a `test_runner` test sends this, since the plan cannot say how many results it gives."""
+
+    key: Key
+
+
+@dataclass
+class TestEnded:
+    key: Key
 
 
 @dataclass
 class Finished:
     result: Result
     shortcuts: list[str]
+    warnings: list[str]
 
 
 @dataclass
@@ -38,3 +58,6 @@ class Refusal:
     """Wrong usage that shows only once the cases are collected."""
 
     message: str
+
+
+Message = Plan | TestStarted | Finished | TestEnded | Refusal

@@ -22,6 +22,12 @@ def _shard(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
+def runs_tests(config: Any) -> bool:
+    """False where pytest only lists tests or fixtures."""
+    listing = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test")
+    return not any(config.getoption(name, False) for name in listing)
+
+
 def add_options(group: Any) -> None:
     def option(flag: str, metavar: str, text: str, **details: Any) -> None:
         group.addoption(flag, metavar=metavar, help=text, **details)
@@ -44,6 +50,7 @@ def add_options(group: Any) -> None:
     option("--et-shard", "I/N", "run the I-th of N parts, from 1", type=_shard)
     option("--et-durations", "RUN", "an earlier run's folder, whose timings balance the shards")
     switch("--et-resume", "finish the interrupted run in --et-report-dir")
+    switch("--et-in-process", "use no worker, so that --pdb, breakpoints and monkeypatch reach the backend")
     switch("--et-stock", "leave torch and ExecuTorch unpatched")
     switch("--et-no-rerun", "do not run an unexpected failure again to tell flaky from real")
     switch("--et-keep-artifacts", "save each program, its inputs and its expected outputs in the run's folder")

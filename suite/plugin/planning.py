@@ -15,7 +15,8 @@ _MODEL_COST = 50  # in ordinary cases, for a case that asks for more time and ha
 
 
 def _key(item: pytest.Item) -> Key:
-    return item.stash[SLOT].key if SLOT in item.stash else ("", item.nodeid)
+    """Not the whole node id, which moves with pytest's rootdir."""
+    return item.stash[SLOT].key if SLOT in item.stash else ("", f"{item.path.name}::{item.nodeid.partition('::')[2]}")
 
 
 def _estimator(durations: Mapping[Key, float]) -> Callable[[pytest.Item], float]:

@@ -1,6 +1,7 @@
 """The machine and the packages that a run took place on."""
 
 import contextlib
+import datetime
 import importlib.metadata
 import os
 import platform
@@ -12,6 +13,17 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from etsuite.flow.definition import TestFlow
+from etsuite.reports.record import RunInfo
+
+
+def new_run(command: str, seed: int, flows: Iterable[TestFlow]) -> RunInfo:
+    return RunInfo(
+        started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        seed=seed,
+        command=command,
+        host=host(),
+        non_delegating=[flow.name for flow in flows if not flow.is_delegated],
+    )
 
 
 def host() -> dict[str, str]:

@@ -1,11 +1,9 @@
-"""Keeps the run's folder, and prints its tables."""
+"""Stores what the executing processes report, settles the exit code, and prints the run's tables."""
 
 import contextlib
-import datetime
 import importlib.metadata
 import itertools
 import pickle
-import shlex
 import shutil
 import threading
 import time
@@ -16,24 +14,29 @@ from typing import Any
 import pytest
 
 from etsuite.flow.definition import TestFlow
-from etsuite.flow.registry import UsageError
-from etsuite.plugin import provenance
-from etsuite.plugin.messages import Finished, Key, Plan, Refusal, Shared
+from etsuite.flow.registry import describe_need
+from etsuite.plugin.messages import Finished, Key, Message, Plan, Refusal, Shared, TestEnded, TestStarted, call_id
+from etsuite.plugin.options import runs_tests
+from etsuite.plugin.run_folder import RunFolder
 from etsuite.reports.expectations import Baseline, load_baseline
-from etsuite.reports.record import RunInfo
-from etsuite.reports.store import INFO_FILE, RESULTS_FILE, Run, RunWriter, load_info, load_run, writing
+from etsuite.reports.record import ReportError, Result
+from etsuite.reports.store import Run, RunWriter, load_run
 from etsuite.reports.text import printable
 
-_RUNS = "etsuite-runs"
 _CACHE_KEY = "etsuite/durations"
+_IN_PROCESS = (
+    "--et-in-process: no time or memory limit, no second run of a failure, and a crash ends pytest.",
+    "Cases share one process, with every flow's env, so one can change another's result.",
+)
+_PDB_HINT = "--pdb cannot enter a worker. To stop in the backend, add --et-in-process"
 
 
 def baseline_for(choice: str | None, flows: Sequence[TestFlow]) -> Baseline:
+    version = importlib.metadata.version("executorch")
     if choice is None:
         paths = list(dict.fromkeys(Path(flow.expectations) for flow in flows if flow.expectations))
-    else:
-        paths = [] if choice.lower() == "none" else [Path(choice)]
-    return load_baseline(paths, importlib.metadata.version("executorch"))
+        return load_baseline(paths, version)
+    return Baseline() if choice.lower() == "none" else load_baseline([Path(choice)], version, given_by_user=True)
 
 
 class Recorder:
@@ -42,10 +45,11 @@ class Recorder:
         self._started = time.monotonic()
         self._lock = threading.Lock()  # xdist delivers messages on a thread per worker
         self._channels: list[Any] = []
-        self._refusal = ""
+        self._refusal = self._write_error = ""
+        self._collection_failed = self._is_over = False
+        self._started_tests: set[Key] = set()
+        self._running_tests: set[Key] = set()
         self._run: Run | None = None
-        self._writer: RunWriter | None = None
-        self._made_folder = False
 
         option = config.option
         self.shared = Shared(baseline_for(option.et_baseline, flows))
@@ -53,65 +57,46 @@ class Recorder:
             earlier = load_run(Path(option.et_durations), lean=True).results
             self.shared.shard_durations = {r.key: r.seconds for r in earlier if r.verdict != "not_run"}
         self.shared.durations = self._remembered_durations() | self.shared.shard_durations
-        if not option.collectonly:
-            self._writer = self._resume() if option.et_resume else self._begin()
-            self.shared.folder = str(self._writer.folder)
+        self._folder = RunFolder(config, flows) if runs_tests(config) else None
+        if self._folder:
+            writer = self._folder.writer
+            self.shared.folder, self.shared.selection = str(writer.folder), writer.info.selection
+            self.shared.finished = {result.key: result for result in writer.results}
         if getattr(option, "maxschedchunk", 0) is None:
             option.maxschedchunk = 2  # cases differ too much in length to be handed out by the hundred
 
-    def _begin(self) -> RunWriter:
-        option, now = self._config.option, datetime.datetime.now(datetime.UTC)
-        folder = Path(option.et_report_dir) if option.et_report_dir else _new_folder(now)
-        with writing(folder):
-            self._made_folder = not option.et_report_dir or not folder.exists()
-        info = RunInfo(
-            started=now.isoformat(timespec="seconds"),
-            seed=option.et_seed,
-            command=shlex.join(["pytest", *map(str, self._config.invocation_params.args)]),
-            host=provenance.host(),
-            non_delegating=[flow.name for flow in self._flows if not flow.is_delegated],
-            shard=option.et_shard,
-        )
-        return RunWriter(folder, info)
-
-    def _resume(self) -> RunWriter:
-        option = self._config.option
-        if not option.et_report_dir:
-            raise UsageError("--et-resume needs --et-report-dir with the folder of the interrupted run")
-        folder = Path(option.et_report_dir)
-        info = load_info(folder)
-        if info.complete:
-            raise UsageError(f"{folder} holds a complete run, so there is nothing to resume")
-        then = {"--et-seed": info.seed, "--et-shard": info.shard, **info.packages}
-        now = {"--et-seed": option.et_seed, "--et-shard": option.et_shard, **provenance.packages(self._flows)}
-        for name, value in then.items():
-            if now.get(name, value) != value:
-                raise UsageError(
-                    f"cannot resume {folder}: {name} was {value} and is {now[name]}. It ran: {info.command}"
-                )
-        writer = RunWriter.resume(folder)
-        self.shared.finished = {result.key: result for result in writer.results}
-        self.shared.selection = info.selection
-        return writer
-
-    def receive(self, message: Plan | Finished | Refusal) -> None:
+    def receive(self, message: Message) -> None:
         with self._lock:
             if isinstance(message, Refusal):
                 self._refusal = message.message
-            elif self._writer and not self._run:
-                info = self._writer.info
-                if isinstance(message, Plan):
-                    info.plan, info.selection = message.cases, message.selection
-                    for name, version in message.packages.items():  # remote workers may differ among themselves
-                        info.packages[name] = ", ".join(
-                            sorted({version, *info.packages.get(name, version).split(", ")})
-                        )
-                    self._writer.save_info()
-                    return
-                if not set(message.shortcuts) <= set(info.shortcuts):
-                    info.shortcuts = sorted({*info.shortcuts, *message.shortcuts})
-                    self._writer.save_info()
-                self._writer.add(message.result)
+            elif self._folder and not self._is_over:
+                try:
+                    self._store(self._folder.writer, message)
+                except ReportError as error:  # not the fault of the test that is running
+                    self._write_error = str(error)
+
+    def _store(self, writer: RunWriter, message: Message) -> None:
+        info = writer.info
+        if isinstance(message, Plan):
+            info.plan, info.selection = message.cases, message.selection
+            info.deselected, info.narrowed_by = message.deselected, message.narrowed_by
+            info.warnings = list(dict.fromkeys([*info.warnings, *self.shared.baseline.check_plan(message.cases)]))
+            for name, version in message.packages.items():  # remote workers may differ among themselves
+                info.packages[name] = ", ".join(sorted({version, *info.packages.get(name, version).split(", ")}))
+            writer.save_info()
+        elif isinstance(message, Finished):
+            writer.add(message.result)
+            if not set(message.shortcuts) <= set(info.shortcuts) or not set(message.warnings) <= set(info.warnings):
+                info.shortcuts = sorted({*info.shortcuts, *message.shortcuts})
+                info.warnings = list(dict.fromkeys([*info.warnings, *message.warnings]))
+                writer.save_info()
+        elif isinstance(message, TestStarted):
+            self._running_tests.add(message.key)
+            if message.key in self._started_tests:  # a retry, which may make fewer calls than the attempt before it
+                writer.forget(set(_stored_calls(writer, message.key)) - set(self.shared.finished))
+            self._started_tests.add(message.key)
+        elif isinstance(message, TestEnded):
+            self._running_tests.discard(message.key)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -122,30 +107,62 @@ class Recorder:
         node.workerinput.update(etsuite_channel=channel, etsuite_shared=pickle.dumps(self.shared))
 
     def pytest_report_header(self) -> list[str]:
-        lines = [f"etsuite: flows {', '.join(flow.name for flow in self._flows)}; seed {self._config.option.et_seed}"]
-        lines += [f"etsuite: the plugin {name} is broken: {error}" for name, error in self._broken.items()]
+        option = self._config.option
+        lines = [f"flows {', '.join(flow.name for flow in self._flows)}; seed {option.et_seed}"]
+        lines += [f"the plugin {name} is broken: {error}" for name, error in self._broken.items()]
         for flow in self._flows:
-            lines += [f"etsuite: {flow.name} only lowers without {r.what}. To mend: {r.mend}" for r in flow.missing()]
-        return [*map(printable, lines), *(f"etsuite: {note}" for note in self.shared.baseline.notes)]
+            lines += [f"{flow.name} only lowers: to run, it {describe_need(need)}" for need in flow.missing()]
+        if option.et_in_process:
+            lines += _IN_PROCESS
+        elif option.usepdb:
+            lines.append(_PDB_HINT)
+        return [printable(f"etsuite: {line}") for line in (*lines, *self.shared.baseline.notes)]
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        """The tests of a file that fails to import are in no plan, yet the run lacks them."""
+        self._collection_failed |= report.failed
+
+    def pytest_runtest_logfinish(self) -> None:
+        if self._write_error:
+            pytest.exit("the results cannot be stored")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if self._writer and any(self._writer.info.plan.values()) and not self._refusal:
-            with self._lock:
-                self._writer.info.seconds += round(time.monotonic() - self._started, 2)
-                self._run = self._writer.finish(interrupted=exitstatus == pytest.ExitCode.INTERRUPTED)
+        if self._folder and self._folder.writer.info.plan and not self._refusal:
+            try:
+                self._finish(self._folder.writer, exitstatus)
+            except ReportError as error:
+                self._write_error = str(error)
         for channel in self._channels:
             with contextlib.suppress(OSError):
                 channel.close()
-        if self._refusal:
-            session.exitstatus = pytest.ExitCode.USAGE_ERROR
-        elif self._run:
-            from etsuite.reports.tables import write_tables
+        session.exitstatus = self._exit_status(exitstatus)
 
-            write_tables(self._run)
-            self._remember_durations(self._run)
-            if exitstatus == pytest.ExitCode.OK and any(result.fails_run for result in self._run.results):
-                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+    def _finish(self, writer: RunWriter, exitstatus: int) -> None:
+        from_outside = exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
+        with self._lock:
+            self._is_over = True
+            writer.info.seconds += round(time.monotonic() - self._started, 2)
+            for flow, case in sorted(self._running_tests):  # each may have had more calls to make
+                unreached = call_id(case, len(_stored_calls(writer, (flow, case))) + 1)
+                writer.add(Result(case=unreached, flow=flow, verdict="not_run", message="the test was cut short"))
+            self._run = writer.finish(interrupted=from_outside or self._collection_failed)
+        from etsuite.reports.tables import write_tables
+
+        write_tables(self._run)
+        self._remember_durations(self._run)
+
+    def _exit_status(self, status: int) -> int:
+        """0 says that all that was planned has run, and is stored."""
+        if self._refusal:
+            return pytest.ExitCode.USAGE_ERROR
+        if self._run and status == pytest.ExitCode.NO_TESTS_COLLECTED:  # there are more shards than cases
+            status = pytest.ExitCode.OK
+        if status != pytest.ExitCode.OK or not self._folder:
+            return status
+        if self._write_error or not self._run or not self._run.info.complete:
+            return pytest.ExitCode.INTERRUPTED
+        return pytest.ExitCode.TESTS_FAILED if any(result.fails_run for result in self._run.results) else status
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._run:
@@ -157,17 +174,13 @@ class Recorder:
             terminalreporter.write_line(f"\nResults and tables: {printable(str(self._run.folder))}")
 
     def pytest_unconfigure(self) -> None:
-        if self._refusal:
-            self._config.get_terminal_writer().line(f"ERROR: {printable(self._refusal)}", red=True)
-        if self._writer and not self._run and not self._config.option.et_resume:
-            # Nothing was planned, so the folder stays free for the corrected command.
-            for name in (INFO_FILE, RESULTS_FILE):
-                (self._writer.folder / name).unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
-                if self._made_folder:
-                    self._writer.folder.rmdir()
-                    if self._writer.folder.parent.name == _RUNS:
-                        self._writer.folder.parent.rmdir()
+        errors = [self._refusal] if self._refusal else []
+        if self._write_error:
+            errors.append(f"{self._write_error} What was stored is kept, and --et-resume can finish the run.")
+        for error in errors:
+            self._config.get_terminal_writer().line(f"ERROR: {printable(error)}", red=True)
+        if self._folder:
+            self._folder.remove_if_unused()
 
     def _remembered_durations(self) -> dict[Key, float]:
         cache = getattr(self._config, "cache", None)
@@ -183,12 +196,7 @@ class Recorder:
             cache.set(_CACHE_KEY, stored)
 
 
-def _new_folder(now: datetime.datetime) -> Path:
-    for attempt in itertools.count(1):
-        folder = Path(_RUNS, f"{now:%Y%m%d-%H%M%S}" + (f"-{attempt}" if attempt > 1 else ""))
-        with writing(folder):
-            folder.parent.mkdir(exist_ok=True)
-            with contextlib.suppress(FileExistsError):
-                folder.mkdir()
-                break
-    return folder
+def _stored_calls(writer: RunWriter, test: Key) -> list[Key]:
+    stored = {result.key for result in writer.results}
+    calls = ((test[0], call_id(test[1], number)) for number in itertools.count(1))
+    return list(itertools.takewhile(stored.__contains__, calls))

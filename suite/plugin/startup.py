@@ -1,7 +1,7 @@
 """Checks the usage, and registers the parts of the plugin that this process needs.
 
 Without xdist one process has them all. With it, the controller has the `Recorder`, and each xdist worker has a
-`Collector` and an `Executor`, which send what they learn over a channel of their own.
+`Collector`, an `Executor` and `Outcomes`, which send what they learn over a channel of their own.
 """
 
 import contextlib
@@ -9,19 +9,21 @@ import os
 import pickle
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from etsuite.flow.registry import Registry, UsageError, require
+from etsuite.flow.definition import TestFlow
+from etsuite.flow.registry import Registry, UsageError, require, users_code
 from etsuite.plugin import outcomes
 from etsuite.plugin.collection import Collector
 from etsuite.plugin.execution import Executor
 from etsuite.plugin.fixture import Fixture
 from etsuite.plugin.recording import Recorder
 from etsuite.reports.record import ReportError
+from etsuite.workers.in_process import require_env
 
 _DATA = {"et_calibration_data": "ETSUITE_CALIBRATION_DATA", "et_evaluation_data": "ETSUITE_EVALUATION_DATA"}
 
@@ -36,13 +38,17 @@ def _usage() -> Iterator[None]:
 
 @_usage()
 def start(config: pytest.Config) -> None:
-    registry = Registry(config.hook.pytest_etsuite_flows())
+    with users_code("a pytest_etsuite_flows hook failed"):
+        hooked = config.hook.pytest_etsuite_flows()
+    registry = Registry(hooked)
     flows = registry.select(config.option.et_flow)
     require(flows)
+    if config.option.et_in_process:
+        _check_in_process(config, flows)
     _export_data_folders(config)
     _interrupt_on_sigterm(config)
     register = config.pluginmanager.register
-    register(outcomes, "etsuite-outcomes")
+    register(outcomes, "etsuite-letters")
 
     if given := getattr(config, "workerinput", None):
         channel = given["etsuite_channel"]
@@ -64,9 +70,16 @@ def start(config: pytest.Config) -> None:
         shared, send, tick = recorder.shared, recorder.receive, lambda: None
 
     executor = Executor(config, flows, registry, shared, send, tick)
-    register(executor, "etsuite-executor")
+    register(outcomes.Outcomes(executor), "etsuite-outcomes")
     register(Collector(config, flows, executor, shared, send), "etsuite-collector")
     register(Fixture(flows, executor), "etsuite-fixture")
+
+
+def _check_in_process(config: pytest.Config, flows: Sequence[TestFlow]) -> None:
+    for flag in ("--et-timeout", "--et-memory"):
+        if config.getoption(flag):
+            raise UsageError(f"{flag} limits a worker, and --et-in-process has none. Leave one of them out.")
+    require_env(flows)
 
 
 def _hands_out_cases(config: pytest.Config) -> bool:

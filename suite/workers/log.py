@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+LOG_FILE = "output.log"
 _MAX_BYTES = 64_000
 
 

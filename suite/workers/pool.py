@@ -9,6 +9,7 @@ import psutil
 
 from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.job import Job, Listener
+from etsuite.reports.comparison import agree
 from etsuite.reports.record import FAILING, Result
 from etsuite.workers.supervisor import Supervisor
 
@@ -30,6 +31,7 @@ class Pool:
         self._supervisors: dict[tuple[object, ...], Supervisor] = {}  # least recently used first
         self._envs: dict[object, tuple[tuple[str, str], ...]] = {}
         self.shortcuts: set[str] = set()
+        self.warnings: set[str] = set()
 
     def supervisor(self, flow: TestFlow, stock: bool) -> Supervisor:
         """Backends get a process each, so that one's import cannot change another's results."""
@@ -63,24 +65,34 @@ class Pool:
         timeout = self._settings.timeout or max(job.case.timeout or 0.0, job.flow.timeout)
         result = supervisor.run(job, timeout + allowance, self._settings.memory, listener)
         self.shortcuts.update(supervisor.shortcuts)
+        self.warnings.update(supervisor.warnings)
         return result
 
-    def run(self, job: Job, apply_baseline: Callable[[Result], Result] = lambda result: result) -> Result:
-        first = _foreseen(job.flow, apply_baseline(self.run_once(job)))
-        if not first.fails_run or not self._settings.rerun:
+    def run(
+        self,
+        job: Job,
+        apply_baseline: Callable[[Result], Result] = lambda result: result,
+        listener: Listener | None = None,
+    ) -> Result:
+        """The listener hears from each of the runs."""
+        first = apply_known_failures(job.flow, apply_baseline(self.run_once(job, listener=listener)))
+        # A runner that is missing here is still missing in a second run.
+        if not first.fails_run or first.lost_execution or not self._settings.rerun:
             return first
         allowance = 0.0 if first.verdict == "timeout" or self._settings.stock else _STOCK_ALLOWANCE
-        second = self.run_once(job, stock=True, fresh=True, allowance=allowance)
-        if _agree(first, second):
+        second = self.run_once(job, stock=True, fresh=True, allowance=allowance, listener=listener)
+        if agree(first, second):
             return first
-        ours = not self._settings.stock and _agree(first, self.run_once(job, fresh=True))
+        ours = not self._settings.stock and agree(first, self.run_once(job, fresh=True, listener=listener))
         if ours:
             message = (
                 f"a fault of etsuite: {_outcome(second)} with --et-stock, but with its shortcuts {_outcome(first)}"
             )
         else:
             message = f"first {_outcome(first)}, then in a fresh worker {_outcome(second)}"
-        flaky = msgspec.structs.replace(first, verdict="flaky", message=f"{message}: {first.message}", suite_fault=ours)
+        flaky = msgspec.structs.replace(
+            first, verdict="flaky", message=f"{message}: {first.message}", suite_fault=ours or first.suite_fault
+        )
         return apply_baseline(flaky)
 
     def close(self) -> None:
@@ -88,16 +100,11 @@ class Pool:
             self._supervisors.popitem()[1].close()
 
 
-def _foreseen(flow: TestFlow, result: Result) -> Result:
+def apply_known_failures(flow: TestFlow, result: Result) -> Result:
     reason = next((why for text, why in flow.known_failures.items() if text in result.case), None)
-    if reason is None or result.expected or result.verdict not in FAILING:
+    if reason is None or result.expected or result.suite_fault or result.verdict not in FAILING:
         return result
     return msgspec.structs.replace(result, expected=True, known=reason)
-
-
-def _agree(first: Result, second: Result) -> bool:
-    # A slower run meets the same time limit at an earlier stage.
-    return first.verdict == second.verdict and (first.stage == second.stage or first.verdict == "timeout")
 
 
 def _outcome(result: Result) -> str:

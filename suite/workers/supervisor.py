@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -21,11 +20,14 @@ from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.job import Job, Listener
 from etsuite.pipeline.root_cause import logged_cause, root_cause
 from etsuite.reports.record import FAILING, Result, Verdict
-from etsuite.workers.log import tail
+from etsuite.workers import processes, stack
+from etsuite.workers.loading import search_path
+from etsuite.workers.log import LOG_FILE, tail
 from etsuite.workers.sending import dumps
 
 _POLL = 0.05
 _START_LIMIT = 600.0
+_EXIT_LIMIT = 2.0
 _CASES_PER_WORKER = 250  # torch's caches only grow, and a new fork costs less than one case
 _GROWTH_PER_WORKER = 600 * 2**20
 # Run by its path. `-m` would put frames without a file on every stack, and for each of those `inspect.stack`, which
@@ -34,7 +36,7 @@ _ZYGOTE = Path(__file__).with_name("zygote.py")
 # One thread: sums then come out the same under any -n, and the zygote is safe to fork.
 _ENV = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
 _ENV |= {"PYTHONHASHSEED": "0"}  # passes iterate over sets, so a program's bytes would differ from run to run
-_BUILD_IT_THERE = "To fix: make that object inside the build function of a Case, which runs in the worker"
+_BUILD_IT_THERE = "To fix: make that object inside the build function of a Case, or use --et-in-process"
 
 
 class _Ended(Exception):
@@ -42,11 +44,26 @@ class _Ended(Exception):
         self.verdict, self.message = verdict, message
 
 
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"the worker exited with status {code}"
-    hint = ", which is how the system ends a process when memory runs out" if code == -signal.SIGKILL else ""
-    return f"the worker died of {signal.Signals(-code).name}{hint}"
+class _PreloadWatch:
+    """Tells a hung preload from a slow one: importing a backend may well take longer than a case is allowed to."""
+
+    _LEAST_IDLE = 5.0  # seconds
+    _LEAST_BUSY = 60.0  # CPU seconds
+    _IDLE_SHARE = 0.02
+
+    def __init__(self, flow: str, zygote: psutil.Process, timeout: float) -> None:
+        self.flow, self._zygote, self._timeout = flow, zygote, timeout
+        self._first_cpu = self._last_cpu = processes.cpu_seconds(zygote)
+        self._last_look = time.monotonic()
+
+    def hangs(self) -> bool:
+        waited = time.monotonic() - self._last_look
+        if waited < max(self._timeout, self._LEAST_IDLE):
+            return False
+        cpu = processes.cpu_seconds(self._zygote)
+        idle = cpu - self._last_cpu < self._IDLE_SHARE * waited
+        self._last_cpu, self._last_look = cpu, time.monotonic()
+        return idle or cpu - self._first_cpu > self._LEAST_BUSY
 
 
 class Supervisor:
@@ -62,15 +79,14 @@ class Supervisor:
         self._served = self._first_rss = 0
         self._broken: _Ended | None = None
         self.shortcuts: list[str] = []
+        self.warnings: list[str] = []
         self._start()
 
     def _start(self) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="etsuite-"))
-        self._log = self._scratch / "output.log"
+        self._log = self._scratch / LOG_FILE
         self._control, theirs = Pipe()
         lifeline, self._lifeline = os.pipe()
-        # Vela, flatc and model-converter are in the environment's bin, which need not be on PATH.
-        path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
         with self._log.open("ab") as log:
             self._zygote = subprocess.Popen(
                 [
@@ -85,7 +101,7 @@ class Supervisor:
                 stdout=log,
                 stderr=log,
                 pass_fds=(theirs.fileno(), lifeline),
-                env={**os.environ, **_ENV, "PATH": path, "TMPDIR": str(self._scratch), **self._env},
+                env={**os.environ, **_ENV, "PATH": search_path(), "TMPDIR": str(self._scratch), **self._env},
                 start_new_session=True,  # Ctrl-C is for pytest, which then decides
             )
         theirs.close()
@@ -94,21 +110,29 @@ class Supervisor:
         quantized = any(flow.quantize for flow in self._flows)
         self._control.send((sys.path, self._stock, quantized, dumps(self._preload)))
 
-    def _await_zygote(self) -> None:
+    def _await_zygote(self, timeout: float) -> None:
         if self._ready and self._zygote.poll() is not None:
             self.close()
             self._start()
         deadline = time.monotonic() + _START_LIMIT
+        preload: _PreloadWatch | None = None
         while not self._ready and not self._broken:
             self._tick()
             try:
                 if self._control.poll(_POLL):
-                    self.shortcuts, self._ready = self._control.recv(), True
-                elif time.monotonic() > deadline:
-                    raise EOFError
-            except (EOFError, ConnectionError):
+                    kind, value = self._control.recv()
+                    if kind == "ready":
+                        self.shortcuts, self._ready = value, True
+                    else:
+                        preload = _PreloadWatch(value, psutil.Process(self._zygote.pid), timeout)
+                elif time.monotonic() > deadline or (preload and preload.hangs()):
+                    raise TimeoutError
+            except (EOFError, ConnectionError, TimeoutError) as error:
+                if preload:
+                    what = "hung" if isinstance(error, TimeoutError) else "crashed"
+                    self.warnings.append(f"The preload of {preload.flow} {what}, so its workers started without it")
                 if self._preload:  # start cold, so that the fault is met by a case and costs only that
-                    self._preload = []
+                    self._preload, preload = [], None
                     self.close()
                     self._start()
                     deadline = time.monotonic() + _START_LIMIT
@@ -117,11 +141,12 @@ class Supervisor:
         if self._broken:
             raise self._broken
 
-    def _get_worker(self) -> tuple[psutil.Process, Connection]:
-        self._await_zygote()
-        if self._worker and not _alive(self._worker[0]):
+    def _get_worker(self, timeout: float) -> tuple[psutil.Process, Connection]:
+        self._await_zygote(timeout)
+        if self._worker and not processes.alive(self._worker[0]):
             self.retire_worker()
         if not self._worker:
+            (self._scratch / stack.STACK_FILE).write_text("")
             ours, theirs = Pipe()
             self._control.send("fork")
             reduction.send_handle(self._control, theirs.fileno(), self._zygote.pid)
@@ -135,9 +160,7 @@ class Supervisor:
         if not self._worker:
             return 0
         (process, connection), self._worker = self._worker, None
-        with contextlib.suppress(psutil.Error):
-            for child in process.children(recursive=True):
-                child.kill()
+        processes.kill(processes.children(process))
         with contextlib.suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
         connection.close()
@@ -157,7 +180,7 @@ class Supervisor:
             except Exception as error:
                 message = f"the case cannot be sent to a worker: {root_cause(error)}. {_BUILD_IT_THERE}"
                 raise _Ended("invalid", message) from error
-            process, connection = self._get_worker()
+            process, connection = self._get_worker(timeout)
             started = time.monotonic()
             connection.send((sys.path, os.getcwd(), payload))
             kind = "stage"
@@ -174,8 +197,10 @@ class Supervisor:
                     listener.stage_started(result.stage)
         except _Ended as ended:
             result.verdict, result.message = ended.verdict, ended.message
+            if ended.verdict in ("timeout", "crash"):
+                self._record_stack(result)
         except (EOFError, ConnectionError):
-            result.verdict, result.message = "crash", self._obituary()
+            self._record_crash(result)
         except BaseException:
             self.retire_worker()
             raise
@@ -183,8 +208,7 @@ class Supervisor:
         self._served += 1
         if result.verdict in FAILING:
             result.log = tail(self._log)
-        # A failure may have damaged the worker's memory or left a tracing mode on.
-        if result.verdict in FAILING or self._is_worn():
+        if self._needs_restart(job, result):
             self.retire_worker()
         return result
 
@@ -193,24 +217,42 @@ class Supervisor:
     ) -> None:
         while not connection.poll(_POLL):
             self._tick()
-            if not _alive(process):  # a tool that it started may still hold the connection open
+            if not processes.alive(process):  # a tool that it started may still hold the connection open
                 raise EOFError
             if time.monotonic() - started > timeout:
                 raise _Ended("timeout", f"no result within {timeout:g} s")
-            if _rss(process) > memory:
+            if processes.rss(process) > memory:
                 raise _Ended("crash", f"out of memory: the worker passed {memory / 2**30:.3g} GB")
 
-    def _obituary(self) -> str:
-        # The connection closes a moment before the process has ended. Killing it then would hide the real cause.
-        deadline = time.monotonic() + 2
-        while self._worker and _alive(self._worker[0]) and time.monotonic() < deadline:
-            time.sleep(0.005)
-        death, cause = _describe_exit(self.retire_worker()), logged_cause(tail(self._log, None))
-        return f"{death}: {cause}" if cause else death
+    def _record_crash(self, result: Result) -> None:
+        if self._worker:
+            # The connection closes a moment before the process has ended. Killing it then would hide the real cause.
+            processes.wait_for_exit(self._worker[0], _EXIT_LIMIT)
+        code = self.retire_worker()
+        ending, cause = _describe_exit(code), logged_cause(tail(self._log, None))
+        result.verdict, result.message = "crash", f"{ending}: {cause}" if cause else ending
+        result.signal = processes.signal_name(code)
+        self._record_stack(result)
 
-    def _is_worn(self) -> bool:
-        rss = _rss(self._worker[0]) if self._worker else 0
-        self._first_rss = self._first_rss or min(rss, _rss(psutil.Process(self._zygote.pid)))
+    def _record_stack(self, result: Result) -> None:
+        """A worker that still runs is asked for its stack, which ends it."""
+        if self._worker:
+            process = self._worker[0]
+            tools = processes.children(process)  # they cannot be found once it is gone
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(stack.DUMP_AND_EXIT)
+            processes.wait_for_exit(process, _EXIT_LIMIT)
+            processes.kill(tools)
+        frames = stack.read_frames(self._scratch / stack.STACK_FILE)
+        result.traceback = stack.format_frames(frames)
+
+    def _needs_restart(self, job: Job, result: Result) -> bool:
+        # A failure may have damaged the worker's memory or left a tracing mode on. A job's own stage may have patched
+        # anything.
+        if not self._worker or result.verdict in FAILING or any(own for _, own in job.stages):
+            return True
+        rss = processes.rss(self._worker[0])
+        self._first_rss = self._first_rss or min(rss, processes.rss(psutil.Process(self._zygote.pid)))
         return self._served >= _CASES_PER_WORKER or rss - self._first_rss > _GROWTH_PER_WORKER
 
     def close(self) -> None:
@@ -223,13 +265,8 @@ class Supervisor:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def _alive(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return bool(process.status() != psutil.STATUS_ZOMBIE)
-    return False
-
-
-def _rss(process: psutil.Process) -> int:
-    with contextlib.suppress(psutil.Error):
-        return int(process.memory_info().rss)
-    return 0
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"the worker exited with status {code}"
+    hint = ", which is how the system ends a process when memory runs out" if code == -signal.SIGKILL else ""
+    return f"the worker died of {processes.signal_name(code)}{hint}"

@@ -10,51 +10,46 @@ import os
 import shutil
 import signal
 import sys
-import threading
+import traceback
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import psutil
 
-_workers: set[int] = set()
+from etsuite.workers import loading, stack
+from etsuite.workers.log import LOG_FILE, tail
 
 
-def _die_with_supervisor(lifeline: int, scratch: Path) -> None:
-    os.read(lifeline, 1)
-    for pid in list(_workers):
+def _start_watchdog(control: Connection, lifeline: int, scratch: Path) -> None:
+    """It ends the whole session with the supervisor. A thread could not, while a backend hangs holding the GIL."""
+    zygote = os.getpid()
+    if os.fork():
+        return
+    try:
+        control.close()
+        os.read(lifeline, 1)
         with contextlib.suppress(OSError):
-            os.killpg(pid, signal.SIGKILL)
-    shutil.rmtree(scratch, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)
+            os.kill(zygote, signal.SIGKILL)  # first, so that it forks no more
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError):
+                if os.getsid(pid) == zygote and os.getpgid(pid) != zygote:
+                    os.killpg(os.getpgid(pid), signal.SIGKILL)
+        shutil.rmtree(scratch, ignore_errors=True)
+    finally:
+        os.killpg(0, signal.SIGKILL)
 
 
-def _load(stock: bool, quantized: bool, preload: bytes) -> list[str]:
-    import torch
-
-    # In this order: the other way round, XNNPACK returns a number for log(NaN).
-    import executorch.runtime  # isort: skip
-    import executorch.kernels.quantized  # noqa: F401  # isort: skip
-
-    from etsuite import shortcuts
-
-    torch.set_num_threads(1)
-    active = [] if stock else shortcuts.install(quantized)
-    import etsuite.pipeline.execute  # noqa: F401
-
-    with contextlib.suppress(Exception):  # a case will meet the same fault, and report it with its stage
-        for flow in cloudpickle.loads(preload):
-            flow.preload(flow)
-    return active
-
-
-def _serve(connection: Connection, log: Path) -> None:
+def _serve(connection: Connection, scratch: Path) -> None:
     """A worker's life: take a job, announce each stage, send the result."""
     from etsuite.pipeline.execute import execute
     from etsuite.pipeline.root_cause import root_cause
-    from etsuite.workers.log import tail
 
+    log = scratch / LOG_FILE
+    stack.dump_on_signals(scratch / stack.STACK_FILE)
+    loading.limit_runtime_to_one_thread()
     with contextlib.suppress(OSError):  # when memory runs out, Linux should pick the worker and not pytest
         Path("/proc/self/oom_score_adj").write_text("1000")
     while True:
@@ -75,44 +70,46 @@ def _serve(connection: Connection, log: Path) -> None:
         connection.send(("result", result))
 
 
-def _fork(control: Connection, log: Path) -> int:
+def _fork(control: Connection, scratch: Path) -> int:
     descriptor = reduction.recv_handle(control)
     if pid := os.fork():
-        _workers.add(pid)
         os.setpgid(pid, pid)  # its own group, so that the tools it starts die with it
         os.close(descriptor)
         return pid
     try:
         control.close()
         os.set_inheritable(descriptor, False)
-        _serve(Connection(descriptor), log)
+        _serve(Connection(descriptor), scratch)
+    except Exception:
+        traceback.print_exc()  # into the log, which the result of the crash holds
     finally:
         os._exit(1)
 
 
 def main(control_fd: int, lifeline: int, scratch: Path) -> None:
-    threading.Thread(target=_die_with_supervisor, args=(lifeline, scratch), daemon=True).start()
     control = Connection(control_fd)
     os.set_inheritable(control_fd, False)
+    _start_watchdog(control, lifeline, scratch)
     # Imports make millions of objects that live for good. Collecting among them is waste, now and in every worker.
     gc.disable()
-    sys.path[:], *options = control.recv()
-    active = _load(*options)
+    sys.path[:], stock, quantized, preload = control.recv()
+    active = loading.load(stock, quantized)
+    with contextlib.suppress(Exception):  # a case will meet the same fault, and report it with its stage
+        for flow in cloudpickle.loads(preload):
+            control.send(("preloading", flow.name))
+            flow.preload(flow)
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
     gc.enable()
-    control.send(active)
+    control.send(("ready", active))
     while True:
         request: Any = control.recv()
         if request == "fork":
-            control.send(_fork(control, scratch / "output.log"))
+            control.send(_fork(control, scratch))
         else:
             control.send(os.waitstatus_to_exitcode(os.waitpid(request, 0)[1]))
-            _workers.discard(request)
 
 
 if __name__ == "__main__":
-    try:
+    with contextlib.suppress(EOFError, ConnectionError):  # the supervisor is gone, and the watchdog cleans up
         main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
-    except (EOFError, ConnectionError):
-        threading.Event().wait()  # the supervisor is gone, and the lifeline's thread is cleaning up

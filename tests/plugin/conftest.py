@@ -1,11 +1,24 @@
 import json
+import multiprocessing
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import textwrap
 from pathlib import Path
 
 import pytest
+
+# Most of a short run is the import of torch and pandas, which forks of this server share.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["torch", "pandas"])
+PYTEST_IN_A_FORK = """
+import os, sys, pytest
+os.chdir(folder)
+for descriptor in (1, 2):
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
+sys.exit(int(pytest.main(list(args))))
+"""
 
 
 class Folder:
@@ -15,7 +28,7 @@ class Folder:
         self.path = path
 
     def write(self, name, text):
-        (self.path / name).parent.mkdir(exist_ok=True)
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         (self.path / name).write_text(textwrap.dedent(text))
 
     def start(self, program, *args, **options):
@@ -24,14 +37,22 @@ class Folder:
             if program == "pytest"
             else [Path(sysconfig.get_path("scripts"), program)]
         )
-        return subprocess.Popen(
-            [*command, *args], cwd=self.path, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options
-        )
+        options = {"stderr": subprocess.STDOUT, **options}
+        return subprocess.Popen([*command, *args], cwd=self.path, text=True, stdout=subprocess.PIPE, **options)
 
     def run(self, program, *args, **options):
         process = self.start(program, *args, **options)
-        output = process.communicate(timeout=900)[0]
-        return subprocess.CompletedProcess(args, process.returncode, output)
+        outputs = process.communicate(timeout=900)
+        return subprocess.CompletedProcess(args, process.returncode, *outputs)
+
+    def pytest(self, *args):
+        """As `run("pytest", ...)`, but quicker to start."""
+        with tempfile.NamedTemporaryFile("r") as log:
+            names = {"folder": self.path, "log": log.name, "args": args}
+            process = FORKS.Process(target=exec, args=(PYTEST_IN_A_FORK, names))
+            process.start()
+            process.join(900)
+            return subprocess.CompletedProcess(args, process.exitcode, log.read())
 
     def results(self, run="run"):
         lines = (self.path / run / "results.jsonl").read_text().splitlines()

@@ -1,12 +1,19 @@
 import json
+import subprocess
+import sys
 
 import torch
 
+from etsuite.cli.check import _report
 from etsuite.cli.subjects import find_case
 from etsuite.pipeline.job import Job
+from etsuite.reports.record import Result
 
 MODELS = """
-    import torch
+    import os, torch
+
+    print("loading")
+    os.write(1, b"a native library's banner")
 
     def linear():
         return torch.nn.Linear(4, 3), (torch.randn(2, 4),)
@@ -27,9 +34,33 @@ FLOWS = """
 def test_check_gives_a_verdict_per_flow(folder):
     folder.write("mine.py", MODELS)
     folder.write("flows.py", FLOWS)
-    done = folder.run("etsuite", "check", "mine.py:linear", "--flow", "portable,flows.py:LOUD", "--json")
+    args = ["--flow", "portable,flows.py:LOUD", "--json", "--report-dir=run"]
+    done = folder.run("etsuite", "check", "mine.py:linear", *args, stderr=subprocess.PIPE)
     assert done.returncode == 1
     assert [(r["flow"], r["verdict"]) for r in json.loads(done.stdout)] == [("portable", "pass"), ("loud", "mismatch")]
+    assert "loading" in done.stderr and "portable: lower" in done.stderr
+    report = folder.run("etsuite", "report", "run", "--check")
+    assert report.returncode == 1 and "mine.py:linear" in report.stdout
+
+
+def test_check_says_what_a_pass_leaves_out_and_where_to_look_next():
+    fields = {"quantized_ops": 0, "float_ops": 2, "cpu_ops": {"aten.sin.default": 2}, "pte_bytes": 1200}
+    result = Result(case="c", flow="f", verdict="pass", unchecked=["No size above 8."], suite_error="OSError", **fields)
+    text = _report(result, "auto", "etsuite explain c")
+    assert text.startswith("pass (in float): c on f")
+    for part in ("not checked: No size above 8.", "1,200 bytes", "sin.default x2", "OSError", "CPU: etsuite explain c"):
+        assert part in text
+
+
+def test_a_function_that_exits_is_invalid(tmp_path, pool, registry, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "script.py").write_text("import sys\ndef build(): sys.exit(0)")
+    result = pool.run(Job(find_case(f"{tmp_path}/script.py:build"), registry.flows["portable"]))
+    assert result.verdict == "invalid" and result.fails_run
+
+
+def test_commands_find_opinfo_cases():
+    assert find_case("opinfo.add[0]").tags == {"opinfo"}
 
 
 def test_check_takes_a_saved_program_with_its_dynamic_shapes(tmp_path, pool, registry):

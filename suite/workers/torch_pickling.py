@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import fx
 from torch.fx.proxy import _COPY_META_FIELDS
@@ -20,36 +19,36 @@ from torch.utils.hooks import RemovableHandle
 _NODE_META = ("stack_trace", *_COPY_META_FIELDS)
 
 
-class TorchPickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is torch._ops._Ops:
-            return pkgutil.resolve_name, ("torch:ops",)
-        if kind is torch._ops._OpNamespace:
-            return pkgutil.resolve_name, (f"torch:ops.{value.name}",)
-        if issubclass(kind, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-            return pkgutil.resolve_name, (f"torch:ops.{value}",)
-        if issubclass(kind, torch._ops.HigherOrderOperator):
-            return _load_higher_order_operator, (kind, value.namespace, value.name())
-        if kind is torch.Tensor and _is_plain(value):
-            return _reduce_tensor(value)
-        if kind is torch.UntypedStorage and value.device.type == "cpu":
-            return _load_storage, (bytearray((ctypes.c_char * value.nbytes()).from_address(value.data_ptr())),)
-        # The guards of an exported module are wrapped in a patch of torch's configuration, which holds these two.
-        if issubclass(kind, ConfigModule):
-            return importlib.import_module, (value.__name__,)
-        if kind is ContextVar and ".ConfigPatch[" in value.name:
-            return partial(ContextVar, default=Context().run(value.get)), (value.name,)
-        if kind is fx.Node:
-            return _find_node, (value.graph, value.name)
-        if kind is fx.Graph:
-            return _reduce_graph(value)
-        if issubclass(kind, fx.GraphModule):
-            return _reduce_graph_module(value)
-        if issubclass(kind, torch.nn.Module) and parametrize.is_parametrized(value):
-            # Its class was made on the fly, and so travels by value. Only that class's __getstate__ refuses.
-            return object.__new__, (kind,), super(kind, value).__getstate__()
-        return super().reducer_override(value)
+def reduce_torch_value(value: Any) -> Any:
+    """As `__reduce__` would, or None for a value that needs no help."""
+    kind: Any = type(value)
+    if kind is torch._ops._Ops:
+        return pkgutil.resolve_name, ("torch:ops",)
+    if kind is torch._ops._OpNamespace:
+        return pkgutil.resolve_name, (f"torch:ops.{value.name}",)
+    if issubclass(kind, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return pkgutil.resolve_name, (f"torch:ops.{value}",)
+    if issubclass(kind, torch._ops.HigherOrderOperator):
+        return _load_higher_order_operator, (kind, value.namespace, value.name())
+    if kind is torch.Tensor and _is_plain(value):
+        return _reduce_tensor(value)
+    if kind is torch.UntypedStorage and value.device.type == "cpu":
+        return _load_storage, (bytearray((ctypes.c_char * value.nbytes()).from_address(value.data_ptr())),)
+    # The guards of an exported module are wrapped in a patch of torch's configuration, which holds these two.
+    if issubclass(kind, ConfigModule):
+        return importlib.import_module, (value.__name__,)
+    if kind is ContextVar and ".ConfigPatch[" in value.name:
+        return partial(ContextVar, default=Context().run(value.get)), (value.name,)
+    if kind is fx.Node:
+        return _find_node, (value.graph, value.name)
+    if kind is fx.Graph:
+        return _reduce_graph(value)
+    if issubclass(kind, fx.GraphModule):
+        return _reduce_graph_module(value)
+    if issubclass(kind, torch.nn.Module) and parametrize.is_parametrized(value):
+        # Its class was made on the fly, and so travels by value. Only that class's __getstate__ refuses.
+        return object.__new__, (kind,), super(kind, value).__getstate__()
+    return None
 
 
 @dataclass
@@ -102,11 +101,15 @@ class _NodeName:
     name: str
 
 
+def _name_of(node: fx.Node) -> Any:
+    return _NodeName(node.name)
+
+
 def _reduce_graph(graph: fx.Graph) -> tuple[Any, ...]:
     """As a flat list: nodes are linked to each other, and pickle would recurse once for each."""
     rows = []
     for node in graph.nodes:
-        arguments = fx.map_arg((node.args, node.kwargs), lambda used: _NodeName(used.name))
+        arguments = fx.map_arg((node.args, node.kwargs), _name_of)
         meta = {key: node.meta[key] for key in _NODE_META if key in node.meta}
         rows.append((node.name, node.op, node.target, arguments, node.type, meta))
     return _load_graph, (rows, graph._codegen), {"_owning_module": graph.owning_module}
