@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from etsuite.flow.definition import TestFlow
 from etsuite.flows import _recipes
 from etsuite.flows._common import shipped_expectations, warm_up
+from etsuite.flows._xnnpack_dialect import dialect
 
 if TYPE_CHECKING:
     from etsuite.pipeline.trial import Trial
@@ -37,6 +38,7 @@ def _quantize_int4(trial: Trial) -> None:
 def xnnpack_flow(name: str, *, quantizer: Callable[[], Any] | None = None, **options: Any) -> TestFlow:
     """`options` are those of `TestFlow`."""
     defaults = {"partitioner": _partitioner, "preload": warm_up, "expectations": shipped_expectations(name)}
+    defaults["dialect"] = dialect
     return TestFlow(name, backend="xnnpack", quantizer=quantizer, **(defaults | options))  # type: ignore[arg-type]
 
 

@@ -15,6 +15,12 @@ _TOSA_TOOLS = needs_module("tosa_reference_model", install_extra("arm"))
 _VELA = needs_module("ethosu", install_extra("arm"))
 
 
+def _dialect() -> Any:
+    from etsuite.flows.arm.dialect import dialect
+
+    return dialect()
+
+
 def arm_flow(
     name: str,
     compile_spec: Callable[[], Any],
@@ -34,6 +40,7 @@ def arm_flow(
         "limits": [static_shapes_only("TOSA 1.0 has static shapes only")],
         "requires": [_TOSA_TOOLS],
         "recipe": _recipes.arm,
+        "dialect": _dialect,
         "preload": warm_up,
         "expectations": shipped_expectations(name),
     }

@@ -31,10 +31,11 @@ class ArmRunner:
         return run_in_eager(trial, samples, lambda delegate, inputs: _run_delegate(trial, delegate, inputs))
 
 
-def _run_delegate(trial: Trial, delegate: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
+def run_reference_model(graph: bytes, inputs: Sequence[Any]) -> list[Any]:
+    """The outputs of a TOSA graph, as arrays."""
     import tosa_reference_model as model
 
-    graph, given = tosa_graph(trial, delegate), [_to_array(value) for value in inputs]
+    given = [_to_array(value) for value in inputs]
     try:
         # For each complaint the model starts gdb on this process, if it finds one. That takes half a minute.
         with mock.patch.dict(os.environ, PATH=os.devnull):
@@ -43,6 +44,11 @@ def _run_delegate(trial: Trial, delegate: Any, inputs: Sequence[Any]) -> list[to
         raise RuntimeError(f"the TOSA reference model rejects the graph: {error}") from None
     if status != model.GraphStatus.TOSA_VALID:
         raise RuntimeError(f"the TOSA reference model rejects the graph: {status.name}")
+    return list(arrays)
+
+
+def _run_delegate(trial: Trial, delegate: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
+    arrays = run_reference_model(tosa_graph(trial, delegate), inputs)
     nodes = delegate.original_module.graph.output_node().args[0]
     return [_to_tensor(array, node.meta["val"]) for array, node in zip(arrays, nodes, strict=True)]
 

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from etsuite.cli import check, doctor, flows, reduce, triage
+from etsuite.cli import check, doctor, explain, flows, reduce, triage
 from etsuite.flow.registry import UsageError
 from etsuite.reports.record import ReportError
 from etsuite.reports.text import printable_lines
@@ -34,7 +34,7 @@ def _with_equals_signs(arguments: list[str]) -> list[str]:
     return joined
 
 
-for _command in (flows.flows, doctor.doctor, check.check):
+for _command in (flows.flows, doctor.doctor, check.check, explain.explain):
     app.command()(_command)
 triage.register(app)
 reduce.register(app)

@@ -81,6 +81,7 @@ class TestFlow:
     env: Callable[[], Mapping[str, str]] = dict
     tools: Callable[[], Mapping[str, str]] = dict
     recipe: Callable[[TestFlow], str] | None = None
+    dialect: Callable[[], Any] | None = None  # makes an etsuite.explain.dialect.Dialect
     preload: Callable[[TestFlow], None] | None = None
     aliases: Sequence[str] = ()
     expectations: Path | None = None

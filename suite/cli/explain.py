@@ -1,0 +1,127 @@
+"""`etsuite explain`. It imports torch only once it runs, so that `etsuite --help` stays quick."""
+
+import contextlib
+import dataclasses
+import math
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from etsuite.cli.common import Json, print_json, prints_to_stderr, registry, width
+from etsuite.cli.subjects import find_case
+from etsuite.explain import cpu, layers, report
+from etsuite.explain.culprit import find_culprit
+from etsuite.explain.dump import Dump
+from etsuite.flow.registry import UsageError, require
+from etsuite.pipeline.job import Job, Listener
+from etsuite.reports.record import FAILING, STAGES, Result
+from etsuite.reports.text import clip, count, printable, printable_lines
+from etsuite.workers.pool import Pool, Settings
+
+_QUIET_SECONDS = 2.0  # between two lines of progress that stay in a log
+
+
+def explain(
+    target: Annotated[str, typer.Argument(metavar="CASE_ID|FILE.py:FUNCTION|FILE.pt2", help="The case to explain.")],
+    flow: Annotated[str, typer.Option(metavar="NAME", help="The flow to run it on.")],
+    seed: Annotated[int, typer.Option(help="The seed of the run in which it failed.")] = 0,
+    draws: Annotated[int, typer.Option(min=0, max=1000, help="Also test this many draws like the given inputs.")] = 0,
+    timeout: Annotated[
+        float | None, typer.Option(min=0.001, metavar="SECONDS", help="The limit for one run. Default: the flow's.")
+    ] = None,
+    target_snr: Annotated[
+        float, typer.Option(metavar="DB", help="What a quantized model should reach with some layers in float.")
+    ] = layers.TARGET_DB,
+    dump: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write the graph after each pass, and the backend's files.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Name the pass, visitor or layer behind a failure, and say why operators stayed on the CPU."""
+    with prints_to_stderr(as_json):
+        flows = registry().select([flow])
+    if len(flows) > 1:
+        raise UsageError(f"--flow {flow} names {len(flows)} flows. Explain on one at a time.")
+    if not math.isfinite(target_snr):
+        raise UsageError(f"--target-snr {target_snr}: give a number of decibels, such as 30.")
+    require(flows)
+    with (
+        prints_to_stderr(as_json),
+        contextlib.closing(Pool(flows, Settings(timeout=timeout))) as pool,
+        contextlib.closing(_Progress()) as progress,
+    ):
+        pool.supervisor(flows[0], False)  # it imports the backend while the case is imported here
+        job = Job(find_case(target, draws), flows[0], seed)
+        folder = Dump(dump) if dump else None
+        progress.show(f"starting {job.flow.name}")
+        result = pool.run_once(job, listener=progress)
+        explanation = find_culprit(pool, job, result, progress.show, folder.write if folder else None)
+        left = _left_on_cpu(pool, job, result, progress.show)
+        ranking = None
+        if job.flow.quantize and _got_past(result, "export"):
+            ranking = layers.explain_layers(pool, job, progress.show, target_snr)
+
+    if as_json:
+        print_json(_document(result, msgspec.structs.asdict(explanation), left, ranking))
+    else:
+        sections = [layers.render(ranking) if ranking else "", cpu.render(left)]
+        if folder:
+            sections.append(f"Wrote {count(len(folder.written), 'file')} to {folder.folder}.")
+        texts = ["\n".join(printable_lines(section)) for section in sections if section]
+        typer.echo("\n\n".join([report.render(result, explanation, width()), *texts]))
+    raise typer.Exit(int(result.verdict in FAILING))
+
+
+def _got_past(result: Result, stage: str) -> bool:
+    return result.stage in STAGES[STAGES.index(stage) + 1 :]
+
+
+def _left_on_cpu(pool: Pool, job: Job, result: Result, progress: Callable[[str], None]) -> list[cpu.LeftOnCpu]:
+    """It takes a run of its own, since the verdict must come from one that nothing watched."""
+    if not result.cpu_ops or not job.flow.is_delegated:
+        return []
+    progress("asking the partitioner about what it left on the CPU")
+    lowering, listener = dataclasses.replace(job, stages=job.stages[: STAGES.index("lower") + 1]), Listener()
+    pool.run_once(cpu.with_reasons(lowering), fresh=True, allowance=result.seconds, listener=listener)
+    return cpu.left_on_cpu(listener.attachments)
+
+
+def _document(result: Result, found: dict[str, Any], left: Any, ranking: layers.LayerReport | None) -> dict[str, Any]:
+    return {
+        **{name: getattr(result, name) for name in ("case", "flow", "verdict", "stage", "message", "snr_db")},
+        **found,
+        "left_on_cpu": left,
+        "layers": ranking.layers if ranking else [],
+        "float_layers": ranking.float_layers if ranking else None,
+        "layers_note": ranking.note if ranking else "",
+    }
+
+
+class _Progress(Listener):
+    """One line on stderr that is rewritten. Where that is no terminal, a new line every few seconds."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._started, self._shown = time.monotonic(), -math.inf
+        self._in_place = sys.stderr.isatty()
+
+    def stage_started(self, stage: str) -> None:
+        self.show(f"running it: {stage}")
+
+    def show(self, text: str) -> None:
+        now = time.monotonic()
+        line = printable(f"{now - self._started:5.0f} s  {text}")
+        if self._in_place:
+            typer.echo(f"\r\x1b[K{clip(line, width() - 1)}", err=True, nl=False)
+        elif now - self._shown >= _QUIET_SECONDS:
+            self._shown = now
+            typer.echo(line, err=True)
+
+    def close(self) -> None:
+        if self._in_place:
+            typer.echo("\r\x1b[K", err=True, nl=False)

@@ -1,0 +1,119 @@
+"""From a failing result to its culprit. A culprit is confirmed only where an experiment leaves no other."""
+
+from collections.abc import Callable
+
+from etsuite.explain import blame_node, blame_pass
+from etsuite.explain.evidence import Evidence, Place
+from etsuite.explain.explanation import Explanation, suspect
+from etsuite.explain.jobs import Probe, Runs, Watched
+from etsuite.explain.search import WRONG_NUMBERS
+from etsuite.pipeline.job import Job
+from etsuite.reports.record import Culprit, Result
+from etsuite.workers.pool import Pool
+
+_BEFORE_RUNNING = ("quantize", "export", "lower", "serialize")
+_NOTHING_TO_BLAME = {
+    "quant_loss": "No pass is at fault. The backend agrees with the quantized graph, and that is far from the model.",
+    "flaky": "The case does not fail in the same way each time, so no experiment on it would show anything.",
+}
+
+
+def find_culprit(
+    pool: Pool,
+    job: Job,
+    result: Result,
+    progress: Callable[[str], None] = lambda text: None,
+    write_file: Callable[[str, bytes], None] | None = None,
+) -> Explanation:
+    """`result` is that of a plain run of `job`. `write_file`, if given, gets each graph and each backend's files."""
+    runs, dump = Runs(pool, job, result, progress, write_file), write_file is not None
+    watchable = result.stage in (*_BEFORE_RUNNING, "run", "compare")
+    if result.verdict not in (*WRONG_NUMBERS, "error", "crash", "timeout") or not watchable:
+        if dump and watchable:
+            progress("lowering it again, to write its graphs")
+            runs.run(Probe("serialize", dump=True))
+        if result.verdict in ("invalid", "error", "crash", "timeout"):
+            return Explanation(culprit=result.culprit, sentence="The case fails before any backend code has run.")
+        return Explanation(sentence=_NOTHING_TO_BLAME.get(result.verdict, "Nothing failed, so nothing is blamed."))
+
+    progress("running it again, and watching the passes")
+    died = result.verdict in ("crash", "timeout")
+    if result.stage in _BEFORE_RUNNING:
+        probe = Probe(failing_stage=result.stage, follow=died)
+    else:
+        probe = Probe("run" if result.stage == "compare" else "serialize")
+    probe.walk, probe.output, probe.dump = True, result.output, dump
+    watched = runs.run(probe)
+    evidence = watched.evidence or Evidence()
+
+    if died and result.stage in _BEFORE_RUNNING:
+        explanation = _explain_death(runs, watched)
+    elif evidence.error:
+        explanation = _explain_error(runs, watched, evidence.error, evidence)
+    else:
+        explanation = _explain_behaviour(runs, watched, evidence)
+    explanation.notes += evidence.notes
+    if watched.result.verdict in ("error", "crash", "timeout") and not probe.follow:
+        ended = f"{watched.result.verdict}: {watched.result.message}"
+        explanation.notes.append(f"The watched run ended early, so some experiments are missing ({ended}).")
+    _drop_repeats(explanation)
+    return explanation
+
+
+def _explain_behaviour(runs: Runs, watched: Watched, evidence: Evidence) -> Explanation:
+    """For wrong numbers, and for a program that fails as it runs."""
+    if explanation := blame_pass.from_graphs(runs, evidence):
+        return explanation
+    explanation = blame_node.from_nodes(runs, watched, evidence)
+    blame_pass.add_unjudged_passes(runs, evidence, explanation)
+    return explanation
+
+
+def _explain_error(runs: Runs, watched: Watched, place: Place, evidence: Evidence) -> Explanation:
+    explanation = Explanation(culprit=place.code, node=place.node, sentence="The error was raised here.")
+    if place.helper:
+        explanation.suspects.append(suspect(place.helper, "It is the function that raised the error."))
+    visit = next((visit for visit in evidence.visits if place.node and visit.node.name == place.node.name), None)
+    if visit and place.node and visit.node.op == place.node.op:
+        explanation.node, explanation.nodes = visit.node, [visit.line]
+        explanation.suspects += blame_node.passes_behind(visit)
+    first = evidence.changes[0] if evidence.changes else None
+    if first and first.is_pass and first.moves_answer and not first.new_metadata and first.status != "unknown":
+        reason = f"The graph is right before this pass and not after it: {first.problem}."
+        if first.status == "broken" or first.misshapen:
+            raiser = suspect(place.code, "It raised the error, on that graph.")
+            explanation = Explanation(culprit=first.code, node=first.node, nodes=first.nodes, suspects=[raiser])
+            explanation.sentence = f"Suspected: {reason[0].lower()}{reason[1:]}"
+            return explanation
+        explanation.suspects.insert(0, suspect(first.code, reason))
+    if not evidence.error_in_pass and evidence.last_pass:
+        explanation.suspects.append(suspect(evidence.last_pass, "It is the last pass that changed the graph."))
+    if explanation.node is None and runs.plain.stage in ("lower", "serialize"):
+        blame_node.add_node(runs, watched, explanation)
+    return explanation
+
+
+def _explain_death(runs: Runs, watched: Watched) -> Explanation:
+    plain, again = runs.plain, watched.result
+    what = "crashed" if plain.verdict == "crash" else "ran out of time"
+    if (again.verdict, again.stage) != (plain.verdict, plain.stage):
+        sentence = f"A second run did not fail in the same way. The first {what} here."
+        return Explanation(culprit=plain.culprit, sentence=sentence)
+    place = watched.place
+    code: Culprit | None = place.code if place else plain.culprit
+    sentence = f"This was running when the worker {what}." if code else f"The worker {what} outside every pass."
+    explanation = Explanation(culprit=code, node=place.node if place else None, sentence=sentence)
+    if plain.culprit:
+        explanation.suspects.append(suspect(plain.culprit, "It is the innermost function that was running."))
+    if explanation.node is None and plain.verdict == "crash":
+        blame_node.add_node(runs, watched, explanation)
+    return explanation
+
+
+def _drop_repeats(explanation: Explanation) -> None:
+    seen = {(explanation.culprit.name, explanation.culprit.file)} if explanation.culprit else set()
+    suspects, explanation.suspects = explanation.suspects, []
+    for other in suspects:
+        if (other.name, other.file) not in seen:
+            seen.add((other.name, other.file))
+            explanation.suspects.append(other)

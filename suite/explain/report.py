@@ -1,0 +1,56 @@
+"""An explanation as text."""
+
+import contextlib
+import textwrap
+from pathlib import Path
+
+from etsuite.explain.explanation import Explanation, NodeInfo, Suspect
+from etsuite.reports.record import FAILING, Culprit, Result
+from etsuite.reports.text import clip, count, first_line, printable, verdict_at
+
+_SUSPECTS, _NODE_LENGTH = 5, 480
+
+
+def render(result: Result, explanation: Explanation, width: int = 120) -> str:
+    """The answer comes first, and then the failure that it explains."""
+    wrong_numbers = result.verdict in ("mismatch", "imprecise")
+    failed = result.verdict in FAILING and result.verdict != "quant_loss"
+    outcome = "wrong numbers" if wrong_numbers else verdict_at(result.verdict, result.stage if failed else "")
+    lines = [f"{outcome}: {result.case} on {result.flow}"]
+    if explanation.culprit:
+        lines.append(place(explanation.culprit))
+    lines += _wrap(explanation.sentence, width)
+    for line in explanation.nodes:
+        lines += _wrap(clip(line, _NODE_LENGTH), width, "  ", "        ")
+    if explanation.node:
+        lines += _node(explanation.node)
+    if result.message:
+        label = f"The verdict is {verdict_at(result.verdict, result.stage)}" if wrong_numbers else "The message"
+        lines += ["", *_wrap(f"{label}: {first_line(result.message)}", width)]
+    if suspects := explanation.suspects:
+        lines += ["", "Other suspects:" if explanation.culprit else "Suspects:"]
+        lines += [line for other in suspects[:_SUSPECTS] for line in (f"  {place(other)}", f"    {other.reason}")]
+        if len(suspects) > _SUSPECTS:
+            lines.append(f"  --json lists {count(len(suspects) - _SUSPECTS, 'more suspect')}.")
+    for note in explanation.notes:
+        lines += ["", *_wrap(note, width)]
+    return "\n".join(map(printable, lines))
+
+
+def place(code: Culprit | Suspect) -> str:
+    return f"{code.name}, {code.file}:{code.line}" if code.file else code.name
+
+
+def _wrap(text: str, width: int, first: str = "", later: str = "") -> list[str]:
+    wrapper = textwrap.TextWrapper(max(width, 40), first, later, break_long_words=False, break_on_hyphens=False)
+    return wrapper.wrap(printable(text))
+
+
+def _node(node: NodeInfo) -> list[str]:
+    head = f"The node is {node.op}" + (f" in the module {node.module}" if node.module else "")
+    if not node.file:
+        return [f"{head}."]
+    file = Path(node.file)
+    with contextlib.suppress(ValueError):
+        file = file.relative_to(Path.cwd())
+    return [f"{head}, from {file}:{node.line}", *([f"  {node.code}"] if node.code else [])]
