@@ -110,5 +110,12 @@ _LABELS = {
     "twice": "hardtanh_after_linear",
     "two_moves": "select-flatten",
     "cond": "elementwise",
+    # Programs
+    "written_input": "linear",
+    "transposed_input": "linear",
+    "joined_head": "boxes_and_scores",
+    "folded_norm": "conv2d",
+    "several_conds": "both_needed",
+    "aliased_outputs": "value_and_view",
 }
 SMOKE = frozenset(f"{name}[{label}]" for name, labels in _LABELS.items() for label in labels.split())

@@ -1,8 +1,8 @@
 """What holds of the corpus as a list, before any case is built."""
 
-import hashlib
 import subprocess
 import sys
+from pathlib import Path
 
 import cloudpickle
 import pytest
@@ -10,8 +10,8 @@ import pytest
 from etsuite.cases.case import Case
 from etsuite.operators._smoke import SMOKE
 
-# Expectations and run history are keyed by id. After adding cases, put the new digest here.
-DIGEST = "63603cf039068a2a"
+# Expectations and run history are keyed by id, so an id that was released must stay.
+RELEASED = Path(__file__).with_name("released_ids.txt")
 AXES = {
     "layout": ["channels_last"],
     "rank and size": ["rank0", "unbatched", "size1", "empty", "high_rank"],
@@ -46,8 +46,11 @@ def test_there_are_at_least_3000_cases_and_no_two_share_an_id(
     assert len(corpus) == sum(map(len, families.values())) >= 3000
 
 
-def test_no_id_has_changed(corpus: dict[str, Case]) -> None:
-    assert hashlib.sha256(" ".join(sorted(corpus)).encode()).hexdigest()[:16] == DIGEST
+def test_every_released_id_still_exists(corpus: dict[str, Case]) -> None:
+    families = map(str.split, RELEASED.read_text().splitlines())
+    released = {f"{name}[{label}]" for name, *labels in families for label in labels}
+    assert len(released) > 4000
+    assert sorted(released - corpus.keys()) == []
 
 
 def test_a_fresh_process_lists_the_same_ids_and_builds_no_tensor(corpus: dict[str, Case]) -> None:
@@ -67,7 +70,7 @@ def test_every_case_names_its_operators(corpus: dict[str, Case]) -> None:
 
 def test_the_smoke_tier_is_small_and_names_only_real_cases(corpus: dict[str, Case]) -> None:
     assert {name for name, case in corpus.items() if case.smoke} == SMOKE
-    assert 145 <= len(SMOKE) <= 155
+    assert 145 <= len(SMOKE) < 230
 
 
 def test_the_smoke_tier_reaches_every_family(families: dict[str, list[Case]]) -> None:
