@@ -183,7 +183,7 @@ def _arm_factories(flow: TestFlow) -> tuple[str, str]:
 
     spec = _arguments(flow.partitioner, specs.partitioner)[:1]
     for kind, (spec_module, module, spec_prefix, prefix) in _ARM_KINDS.items():
-        if spec and len(target := _arguments(spec[0], getattr(specs, kind))) == 1:
+        if spec and kind != "ethos_u" and len(target := _arguments(spec[0], getattr(specs, kind))) == 1:
             names = {"spec_module": spec_module, "module": module, "spec": spec_prefix, "prefix": prefix}
             text = _ARM_PARTITIONER.format(target=target[0], **names)
             options = _arguments(flow.quantizer, specs.quantizer)

@@ -46,6 +46,7 @@ class Harness:
         finally:
             del tester._run_stage
         trial.quantized_module = tester.get_artifact()
+        trial.result.unchecked.append("The quantizer's rewrites were not checked: ExecuTorch's harness hides them.")
 
     def export(self) -> None:
         trial, tester = self._trial, self._tester

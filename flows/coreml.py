@@ -12,8 +12,10 @@ def _partitioner(target: str) -> Any:
     from executorch.backends.apple.coreml.compiler import CoreMLBackend
     from executorch.backends.apple.coreml.partition import CoreMLPartitioner
 
-    specs = CoreMLBackend.generate_compile_specs(minimum_deployment_target=coremltools.target[target])
-    return CoreMLPartitioner(compile_specs=specs)
+    system = coremltools.target[target]
+    specs = CoreMLBackend.generate_compile_specs(minimum_deployment_target=system)
+    # Core ML can hold a model's state only from iOS 18 on. Before that, ExecuTorch keeps it.
+    return CoreMLPartitioner(compile_specs=specs, take_over_mutable_buffer=system >= coremltools.target.iOS18)
 
 
 def _int8_quantizer() -> Any:
@@ -36,7 +38,8 @@ def coreml_flow(name: str, *, target: str, **options: Any) -> TestFlow:
 
 
 FLOWS = [
-    coreml_flow("coreml", target="iOS15", description="float16, for iOS 15; only lowered except on macOS"),
+    # Inputs in float16 need iOS 16.
+    coreml_flow("coreml", target="iOS16", description="float16, for iOS 16; only lowered except on macOS"),
     coreml_flow(
         "coreml_static_int8",
         target="iOS17",

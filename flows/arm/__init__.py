@@ -7,7 +7,7 @@ from typing import Any
 from etsuite.flow.definition import TestFlow, needs_module
 from etsuite.flows import _recipes
 from etsuite.flows._common import install_extra, shipped_expectations, static_shapes_only, warm_up
-from etsuite.flows.arm import corstone, specs, vgf
+from etsuite.flows.arm import corstone, intended, specs, vgf
 from etsuite.flows.arm.lowering import lower
 from etsuite.flows.arm.runner import ArmRunner
 
@@ -38,6 +38,8 @@ def arm_flow(
         "runner": ArmRunner(),
         "stages": {"lower": lower},
         "limits": [static_shapes_only("TOSA 1.0 has static shapes only")],
+        "output_dtypes": intended.OUTPUT_DTYPES if quantize else {},
+        "intended_rewrites": intended.REWRITES,
         "requires": [_TOSA_TOOLS],
         "recipe": _recipes.arm,
         "dialect": _dialect,

@@ -48,6 +48,7 @@ class Corstone:
     elf: Path
     executable: str
     macs: int = 128  # as in the compile spec's target
+    time_limit: float = 300.0  # seconds, after which the simulator ends by itself
 
     def runner(self) -> CommandRunner:
         return CommandRunner(self.command, evidence="emulator", failure=_FAULT)
@@ -84,7 +85,8 @@ class Corstone:
             f"{cpu}.semihosting-cmd_line='{line}'",
             *self.board.settings,
         ]
-        return [self.executable, *(part for setting in settings for part in ("-C", setting)), "-a", str(self.elf)]
+        options = [part for setting in settings for part in ("-C", setting)]
+        return [self.executable, *options, "-a", str(self.elf), "--timelimit", f"{self.time_limit:.0f}"]
 
 
 def _variable(board: Board) -> str:

@@ -25,9 +25,22 @@ def lower(trial: Trial) -> None:
         return
     _dump_each_partition_apart(partitioner)
     # The folder's name ends up in the program. A relative one keeps the program's bytes the same in every run.
-    with contextlib.chdir(trial.workdir):
-        lower_with(trial, partitioner)
-    trial.result.metrics.update(_estimates(trial.workdir))
+    try:
+        with contextlib.chdir(trial.workdir):
+            lower_with(trial, partitioner)
+    finally:
+        trial.result.metrics.update(_estimates(trial.workdir))
+        _require_room(trial.workdir, getattr(partitioner, "max_scratch_size", None))
+
+
+def _require_room(workdir: Path, room: int | None) -> None:
+    """Vela only warns of a model that does not fit. That is no fault of the backend, and no pass either."""
+    from etsuite.pipeline.trial import Stop
+
+    needed = max((_sizes(folder)[0] for folder in _compiled(workdir)), default=0)
+    if room and needed > room:
+        message = f"the model needs {needed:,} bytes for its activations, and the board's runner has {room:,}"
+        raise Stop("error", message, at_fault="case")
 
 
 def _dump_each_partition_apart(partitioner: Any) -> None:
@@ -58,15 +71,32 @@ def tosa_graph(trial: Trial, delegate: Any) -> bytes:
     return (trial.workdir / folder / "out.tosa").read_bytes()
 
 
+def _compiled(workdir: Path) -> list[Path]:
+    return sorted(path.parent for path in workdir.glob("vela*/output/out_vela.npz"))
+
+
+def _sizes(folder: Path) -> tuple[int, int]:
+    """The bytes of a partition's activations and of its weights."""
+    import numpy
+
+    with numpy.load(folder / "out_vela.npz") as blocks:
+        return int(blocks["scratch_shape"][0]), blocks["weight_data"].nbytes
+
+
 def _estimates(workdir: Path) -> dict[str, float]:
-    """Partitions run one after another: their cycles and flash add up, and they share the SRAM."""
-    rows = [next(csv.DictReader(path.read_text().splitlines())) for path in workdir.glob("vela*/output/*summary*.csv")]
+    """Partitions run one after another: their cycles and weights add up, and they share the room for activations."""
+    folders = _compiled(workdir)
+    summaries = [path for folder in folders for path in folder.glob("*summary*.csv")]
+    rows = [next(csv.DictReader(path.read_text().splitlines())) for path in summaries]
     if not rows:
         return {}
-    # Weights go to flash on a U55 system, and to DRAM on a U85 one.
-    storage = ("off_chip_flash_memory_used", "on_chip_flash_memory_used", "dram_memory_used")
+    activations, weights = zip(*map(_sizes, folders), strict=True)
+    # Vela's summary calls the SRAM that holds the weights "on-chip flash", and counts DRAM whatever is in it.
+    weights_in_sram = sum(weights) if rows[0]["memory_mode"] == "Sram_Only" else 0
+    in_dram = {"vela_dram_bytes": max(activations)} if rows[0]["feature_map_storage_area"] == "DRAM" else {}
     return {
         "vela_cycles": sum(float(row["cycles_total"]) for row in rows),
-        "vela_sram_bytes": max(float(row["sram_memory_used"]) for row in rows) * _KIB,
-        "vela_flash_bytes": sum(float(row[column]) for row in rows for column in storage) * _KIB,
+        "vela_sram_bytes": max(float(row["sram_memory_used"]) for row in rows) * _KIB + weights_in_sram,
+        "vela_flash_bytes": sum(weights) - weights_in_sram,
+        **in_dram,
     }

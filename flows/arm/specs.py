@@ -5,6 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+_SRAM_POOL, _DRAM_POOL = 2 * 2**20, 64 * 2**20  # bytes that the runner has for a delegate's activations
 # compile spec class -> (package, partitioner class, quantizer class)
 _KINDS = {
     "EthosUCompileSpec": ("ethosu", "EthosUPartitioner", "EthosUQuantizer"),
@@ -21,8 +22,17 @@ def tosa(version: str) -> Any:
     return _arm("tosa.compile_spec").TosaCompileSpec(version)
 
 
-def ethos_u(target: str) -> Any:
-    return _arm("ethosu").EthosUCompileSpec(target)
+def ethos_u(target: str, *, memory_mode: str | None = None, system_config: str | None = None) -> Any:
+    """With the memory of ExecuTorch's runner on a Corstone board. Left alone, Vela plans for 4 GiB of SRAM or more."""
+    from executorch.backends.arm.ethosu import EthosUCompileSpec
+
+    memory_mode = memory_mode or ("Dedicated_Sram_384KB" if "u65" in target.lower() else "Shared_Sram")
+    # With dedicated SRAM the activations are in DRAM, and the memory mode itself gives the size of the SRAM.
+    dedicated = memory_mode.startswith("Dedicated_Sram")
+    flags = [] if dedicated else [f"--arena-cache-size={_SRAM_POOL}"]
+    spec = EthosUCompileSpec(target, system_config=system_config, memory_mode=memory_mode, extra_flags=flags)
+    spec.max_scratch_size = _DRAM_POOL if dedicated else _SRAM_POOL  # no argument before executorch 1.6
+    return spec
 
 
 def vgf(version: str) -> Any:
@@ -39,7 +49,9 @@ def _kind(spec: Any) -> tuple[str, str, str]:
 def partitioner(compile_spec: Callable[[], Any]) -> Any:
     spec = compile_spec()
     package, name, _ = _kind(spec)
-    return getattr(_arm(package), name)(spec)
+    made = getattr(_arm(package), name)(spec)
+    made.max_scratch_size = getattr(spec, "max_scratch_size", None)  # executorch 1.5 does not pass it on
+    return made
 
 
 def quantizer(compile_spec: Callable[[], Any], per_channel: bool, symmetric_io: bool) -> Any:

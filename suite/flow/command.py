@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import re
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from etsuite.pipeline.trial import Trial
 
 _PLACEHOLDER = re.compile(r"\{(folder|program|inputs|output)\}")
+_ECHO_SECONDS = 0.2
+_ONLY_UPPER_BOUND = "the command cannot take a dynamic size: it runs a program only at its upper bound"
 
 
 @dataclass(frozen=True)
@@ -61,31 +64,73 @@ class CommandRunner:
         return None
 
     def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
-        outputs = []
-        for sample, expected in zip(samples, trial.reference.native, strict=True):
-            call = _write_files(trial, sample)
-            self._execute(call)
-            outputs.append(_read_outputs(trial, call, expected))
+        from etsuite.pipeline.trial import Stop
+
+        calls = list(zip(samples, trial.reference.native, strict=True))
+        largest, outputs = max(calls, key=lambda call: _elements(call[0])), []
+        for sample, expected in calls:
+            try:
+                outputs.append(self._run_sample(trial, sample, expected))
+            except Stop:
+                if _elements(sample) == _elements(largest[0]) or self._takes_dynamic_sizes(trial.workdir):
+                    raise
+                self._run_sample(trial, *largest)
+                raise Stop("lowered", _ONLY_UPPER_BOUND) from None
         return outputs
+
+    def _run_sample(self, trial: Trial, sample: Sequence[Any], expected: Sequence[Any]) -> list[torch.Tensor]:
+        call = _write_files(trial.workdir, trial.pte or b"", sample)
+        self._execute(call)
+        written = [sample[at] for at in trial.lowered.written]
+        return _read_outputs(trial, call, [*expected[: trial.reference.returned], *written])
+
+    def _takes_dynamic_sizes(self, workdir: Path) -> bool:
+        """Whether it runs a program below its upper bound, if that program needs no backend and no kernel."""
+        import torch
+        from executorch.exir import to_edge
+
+        from etsuite.pipeline.trial import Stop
+
+        shapes = ({0: torch.export.Dim("length", max=8)},)
+        identity = torch.export.export(torch.nn.Identity(), (torch.ones(8),), dynamic_shapes=shapes)
+        call = _write_files(workdir, to_edge(identity).to_executorch().buffer, [torch.ones(3)])
+        with contextlib.suppress(Stop, FileNotFoundError):
+            self._execute(call)
+            return Path(f"{call.output}-0.bin").read_bytes() == call.inputs[0].read_bytes()
+        return False
 
     def _execute(self, call: Call) -> None:
         from etsuite.pipeline.trial import Stop
 
         arguments = list(self.command(call)) if callable(self.command) else _fill_in(self.command, call)
-        name, lines = Path(arguments[0]).name, []
-        pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        with subprocess.Popen(arguments, text=True, errors="replace", **pipes) as process:
-            for line in process.stdout or ():
-                print(line, end="")  # line by line, so that the result's log has it even if the command hangs
-                lines += [line.strip()] if line.strip() else []
+        name = Path(arguments[0]).name
+        status, printed = _run_to_its_end(arguments)
+        lines = [line.strip() for line in printed.splitlines() if line.strip()]
         complaint = next((line for line in lines if self.failure and re.search(self.failure, line)), None)
         reason = f": {complaint or lines[-1]}" if lines else ""
-        if process.returncode < 0:
-            raise Stop("crash", f"{name} died of {signal.Signals(-process.returncode).name}{reason}")
-        if process.returncode:
-            raise Stop("error", f"{name} exited with status {process.returncode}{reason}")
+        if status < 0:
+            raise Stop("crash", f"{name} died of {signal.Signals(-status).name}{reason}")
+        if status:
+            raise Stop("error", f"{name} exited with status {status}{reason}")
         if complaint:
             raise Stop("error", f"{name} reported a failure{reason}")
+
+
+def _run_to_its_end(arguments: Sequence[str]) -> tuple[int, str]:
+    """Its status and output. They go to a file, since a child that it leaves, such as a server, keeps a pipe open."""
+    with tempfile.NamedTemporaryFile() as log, open(log.name, errors="replace") as reader:
+        process = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        printed, status = "", None
+        while status is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                status = process.wait(_ECHO_SECONDS)
+            printed += (news := reader.read())
+            print(news, end="")  # as it comes, so that the result's log has it even if the command hangs
+    return status, printed
+
+
+def _elements(sample: Sequence[Any]) -> int:
+    return sum(value.numel() for value in sample if hasattr(value, "numel"))
 
 
 def _fill_in(command: Sequence[str], call: Call) -> list[str]:
@@ -97,11 +142,11 @@ def _fill_in(command: Sequence[str], call: Call) -> list[str]:
     return arguments
 
 
-def _write_files(trial: Trial, sample: Sequence[Any]) -> Call:
+def _write_files(workdir: Path, pte: bytes, sample: Sequence[Any]) -> Call:
     # A new folder each time, so that a command which writes nothing cannot pass on an earlier call's outputs.
-    folder = Path(tempfile.mkdtemp(prefix="call", dir=trial.workdir))
+    folder = Path(tempfile.mkdtemp(prefix="call", dir=workdir))
     call = Call(folder, folder / "program.pte", [folder / f"i{at}.bin" for at in range(len(sample))], folder / "out")
-    call.program.write_bytes(trial.pte or b"")
+    call.program.write_bytes(pte)
     described = [_write_input(path, value) for path, value in zip(call.inputs, sample, strict=True)]
     (folder / "inputs.json").write_text(json.dumps(described))
     return call
@@ -130,12 +175,12 @@ def _read_outputs(trial: Trial, call: Call, expected: Sequence[Any]) -> list[tor
 
     names = (Path(f"{call.output}-{at}.bin") for at in itertools.count())
     paths, declared = list(itertools.takewhile(Path.exists, names)), _declared_outputs(trial)
-    # The runtime returns the inputs that the model mutated ahead of its outputs.
-    mutated = len(trial.edge.exported_program().graph_signature.user_inputs_to_mutate)
-    if len(paths) not in (len(declared), len(declared) + mutated):
+    outputs = len(declared) - len(trial.lowered.written)
+    if len(paths) == len(declared):
+        declared, expected = map(trial.lowered.in_runtime_order, (declared, expected))
+    elif len(paths) != outputs:
         raise Stop("error", f"the command wrote {len(paths)} of {len(declared)} output files, from out-0.bin on")
-    paths = paths[len(paths) - len(declared) :]
-    return [_read_output(*output) for output in zip(paths, declared, expected, strict=True)]
+    return [_read_output(*output) for output in zip(paths, declared, expected, strict=False)]
 
 
 def _read_output(path: Path, declared: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

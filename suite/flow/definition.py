@@ -77,6 +77,8 @@ class TestFlow:
     quantized_io: bool = False
     timeout: float = 120.0
     limits: Sequence[Limit] = ()
+    output_dtypes: Mapping[str, str] = field(default_factory=dict)  # the model's dtype -> the one that it returns
+    intended_rewrites: Sequence[Limit] = ()
     requires: Sequence[Requirement] = ()
     env: Callable[[], Mapping[str, str]] = dict
     tools: Callable[[], Mapping[str, str]] = dict

@@ -17,6 +17,8 @@ class Finding:
     message: str = ""
     ratio: float | None = None  # the largest error over its bound
     worst: str = ""
+    output: int | None = None
+    in_quantized_graph: bool = False  # that graph has the same fault, before any backend sees it
 
     @property
     def rank(self) -> tuple[int, float]:

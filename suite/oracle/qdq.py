@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
+from torch.utils import _pytree as pytree
 
-from etsuite.oracle.replay import branch_of, op_name, producer
+from etsuite.oracle.replay import branch_of, is_float, op_name, producer
 from etsuite.reports.record import QuantParams
 
 _FUSED = ("aten.relu", "aten.hardtanh", "aten.clamp", "aten.batch_norm")
@@ -58,7 +59,17 @@ def lineages(graph: fx.Graph) -> dict[fx.Node, Lineage]:
             branches = [branch.graph for source in node.all_input_nodes if (branch := branch_of(source))]
             own = _worst(lineages(branch)[branch.output_node()] for branch in branches)
         found[node] = Lineage(_worst([before, own]).bits, before.roundings + own.roundings)
+        if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+            for written in _aliases(node)[1:]:
+                found[written] = _worst([found[written], found[node]])
     return found
+
+
+def _aliases(node: fx.Node) -> list[fx.Node]:
+    """The node, and the values that it is a view of or has written in place."""
+    schema = getattr(producer(node).target, "_schema", None)
+    shares = schema and schema.arguments and schema.arguments[0].alias_info and producer(node).all_input_nodes
+    return [node, *_aliases(producer(node).all_input_nodes[0])] if shares else [node]
 
 
 def _worst(given: Iterable[Lineage]) -> Lineage:
@@ -85,6 +96,31 @@ def quantized_nodes(graph: fx.Graph) -> set[fx.Node]:
             inputs = node.all_input_nodes
             weighted = any(is_dequantize(source) and not static_params(source) for source in inputs[1:])
             fed = any(is_dequantize(source) or source in found for source in inputs)
-            if weighted or (fed and reaches_quantize(node)):
+            # A comparison of quantized values gives booleans, which have no quantize node after them.
+            exact = all(map(is_dequantize, inputs)) and not _has_float(node.meta.get("val"))
+            if weighted or (fed and (exact or reaches_quantize(node))):
                 found.add(node)
     return found
+
+
+def works_on_floats(node: fx.Node) -> bool:
+    return _has_float([other.meta.get("val") for other in (node, *node.all_input_nodes)])
+
+
+def _has_float(tree: Any) -> bool:
+    return any(is_float(value) or getattr(value, "is_complex", bool)() for value in pytree.tree_leaves(tree))
+
+
+class Unrounded(fx.Interpreter):
+    """Runs a quantized graph without rounding its activations. That is as near as it gets to a float model."""
+
+    def run_node(self, n: fx.Node) -> Any:
+        result = super().run_node(n)
+        if is_quantize(n):
+            result.before_rounding = self.env[n.all_input_nodes[0]]
+        elif is_dequantize(n) and hasattr(self.env[n.all_input_nodes[0]], "before_rounding"):
+            value = self.env[n.all_input_nodes[0]].before_rounding
+            if params := static_params(n):
+                value = value.clamp(*((end - params.zero_point) * params.scale for end in n.args[3:5]))  # type: ignore[operator]
+            return value.to(result.dtype, copy=True)
+        return result

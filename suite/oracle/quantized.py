@@ -1,5 +1,6 @@
 """The two questions about a quantized output: does it match its graph, and is that graph still the model?"""
 
+import dataclasses
 import math
 
 import torch
@@ -9,6 +10,7 @@ from etsuite.oracle.qdq import Lineage
 
 DB_PER_BIT = 1.25
 _IMPRECISE = 3.0  # bounds
+_SMALLEST_PART = 3  # elements: fewer can all be near zero by chance
 
 
 def judge_agreement(
@@ -44,7 +46,7 @@ def judge_agreement(
             f"is biased by {bias / noise:.3g} times the quantization noise": bias / (1.01 * drift),
         }
     message, ratio = max(checks.items(), key=lambda check: check[1])
-    errors = [(a.double() - g.double()).abs().nan_to_num(0.0, 0.0, 0.0) for a, g in zip(actual, graph, strict=True)]
+    errors = list(map(_errors, actual, graph))
     at = max(range(len(errors)), key=lambda i: float(errors[i].max()))
     worst = element(actual[at], graph[at], errors[at])
     if ratio <= 1:
@@ -52,7 +54,11 @@ def judge_agreement(
     return Finding("imprecise" if ratio <= _IMPRECISE else "mismatch", f"the result {message}", ratio, worst)
 
 
-def judge_loss(graph: list[torch.Tensor], model: list[torch.Tensor], bits: int) -> Finding:
+def _errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    return (actual.double() - expected.double()).abs().nan_to_num(0.0, 0.0, 0.0)
+
+
+def _loss(graph: list[torch.Tensor], model: list[torch.Tensor], bits: int) -> Finding:
     if model[0].dtype == torch.bool:
         quantized, right = pooled(graph, model)
         share = float((quantized == right).double().mean())
@@ -60,7 +66,27 @@ def judge_loss(graph: list[torch.Tensor], model: list[torch.Tensor], bits: int) 
     else:
         snr, floor = snr_db(*pooled(graph, model)), DB_PER_BIT * bits
         lost, message = snr < floor, f"the quantized graph is {snr:.1f} dB from the float model, under {floor:g} dB"
-    if not lost:
-        return Finding()
-    error = (graph[0].double() - model[0].double()).abs().nan_to_num(0.0)
-    return Finding("quant_loss", message, worst=element(graph[0], model[0], error))
+    return Finding("quant_loss", message, in_quantized_graph=True) if lost else Finding()
+
+
+def judge_loss(graph: list[torch.Tensor], model: list[torch.Tensor], bits: int) -> Finding:
+    if (finding := _loss(graph, model, bits)).verdict == "pass":
+        return finding
+    return dataclasses.replace(finding, worst=element(graph[0], model[0], _errors(graph[0], model[0])))
+
+
+def judge_parts(graph: list[torch.Tensor], model: list[torch.Tensor], parts: list[torch.Tensor], bits: int) -> Finding:
+    """The loss of each part of a joined output. Parts that are too small to judge alone are taken together."""
+    sizes = torch.cat([numbers.reshape(-1) for numbers in parts]).bincount()
+    groups = [[number] for number, size in enumerate(sizes.tolist()) if size >= _SMALLEST_PART]
+    small = [number for number, size in enumerate(sizes.tolist()) if 0 < size < _SMALLEST_PART]
+    for group in [*groups, small] if sizes[small].sum() >= _SMALLEST_PART else groups:
+        masks = [torch.isin(numbers, torch.tensor(group)) for numbers in parts]
+        own = ([tensor[mask] for tensor, mask in zip(side, masks, strict=True)] for side in (graph, model))
+        if (finding := _loss(*own, bits)).verdict != "pass":
+            errors = [_errors(*pair) * mask for *pair, mask in zip(graph, model, masks, strict=True)]
+            n = max(range(len(errors)), key=lambda n: float(errors[n].max()))
+            which = f"part {group[0] + 1}" if len(group) == 1 else "the small parts"
+            message = f"in {which} of the {len(sizes)} that were joined, {finding.message}"
+            return dataclasses.replace(finding, message=message, worst=element(graph[n], model[n], errors[n]))
+    return Finding()

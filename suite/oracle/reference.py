@@ -1,6 +1,7 @@
 """What the float model gives: in eager, in float64, and under a small disturbance of its inputs."""
 
 import contextlib
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -11,8 +12,10 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from etsuite.oracle import parts
 from etsuite.oracle.floats import typical
 from etsuite.oracle.replay import Outputs, Replay, fresh, is_float, op_name
+from etsuite.oracle.rounding import Adjust, Float64, RoundingErrors, promote, random_signs, with_other_steps
 
 _JITTER = 2.0**-30  # far above float64's noise, and too small to step over a discontinuity by chance
 _DRAWS = 3
@@ -20,35 +23,33 @@ _LARGE = 200_000  # elements of weights and inputs, above which a float64 run is
 _SHAPE_ONLY = ("_like", "new_zeros", "new_full", "new_ones", "sym_size", "sym_numel", "aten.fill", "aten.zero")
 
 
-def _promote(value: Any) -> Any:
-    if isinstance(value, torch.dtype):
-        return torch.float64 if value.is_floating_point else value
-    return value.double() if is_float(value) else value
-
-
-class Float64(fx.Interpreter):
-    """Promotes every float tensor, constant and cast of a graph, its branches included."""
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is torch.ops.aten._assert_tensor_metadata.default:
-            return None
-        args = fx.node.map_aggregate(args, _promote)
-        return fx.node.map_aggregate(target(*args, **fx.node.map_aggregate(kwargs, _promote)), _promote)
-
-    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        value = super().get_attr(target, args, kwargs)
-        return Float64(value).run if isinstance(value, fx.GraphModule) else _promote(value)
-
-
 class Reference:
-    """`native` holds eager's flat outputs for each of the flat `samples`."""
+    """`native` holds eager's flat outputs for each of the flat `samples`, and after them the inputs that it wrote."""
 
-    def __init__(self, program: ExportedProgram, samples: Sequence[Sequence[Any]], native: list[list[Any]]) -> None:
-        self.replay = Replay(program)
+    def __init__(
+        self,
+        program: ExportedProgram,
+        samples: Sequence[Sequence[Any]],
+        native: list[list[Any]],
+        written_inputs: Sequence[int] = (),
+    ) -> None:
+        self.replay = Replay(program, written_inputs)
+        self.written_inputs = tuple(written_inputs)
         self.samples = samples
         self.native = native
         tensors = [t for t in (*self.replay.state.values(), *samples[0]) if isinstance(t, torch.Tensor)]
         self.is_large = sum(t.numel() for t in tensors) > _LARGE
+        self._other_steps: dict[torch.dtype, list[list[Outputs]]] = {}
+
+    @property
+    def returned(self) -> int:
+        """How many of the values in a row of `native` the model returned."""
+        return len(self.native[0]) - len(self.written_inputs)
+
+    def with_native(self, native: list[list[Any]]) -> "Reference":
+        other = copy.copy(self)
+        other.native = native
+        return other
 
     @functools.cached_property
     def dtype(self) -> torch.dtype:
@@ -65,7 +66,7 @@ class Reference:
     @functools.cached_property
     def exact(self) -> list[Outputs]:
         """The float64 run. Eager stands in where an operator has no float64 kernel, which only tightens the bound."""
-        runs = self._in_float64(lambda value: _promote(fresh(value)))
+        runs = self._in_float64()
         return runs or [Outputs(values) for values in self.native]
 
     @functools.cached_property
@@ -75,9 +76,47 @@ class Reference:
         It is taken between two points on the same side of the true input. So a discontinuity that the input sits
         on exactly, such as floor(2.0), lies outside the step and adds nothing.
         """
+        return self._slopes(lambda draw, size: self._in_float64(prepare=_jittered(draw, size)))
+
+    @functools.cached_property
+    def inner_slopes(self) -> list[list[torch.Tensor | None]]:
+        """The same for errors in what each operator computes. An output can cancel whatever the inputs are."""
+
+        def run(draw: int, size: float) -> list[Outputs]:
+            return self._in_float64(adjust=RoundingErrors(self._inner_dtype, size, random_signs(draw)))
+
+        return self._slopes(run)
+
+    def other_steps(self, dtype: torch.dtype) -> list[list[Outputs]]:
+        if dtype not in self._other_steps:
+            self._other_steps[dtype] = with_other_steps(self.replay, self._in_float64, dtype)
+        return self._other_steps[dtype]
+
+    @functools.cached_property
+    def parts(self) -> dict[int, list[torch.Tensor]]:
+        """For each output that was joined, and each sample, the number of the part that each element came from."""
+        joined = {at: node for at, node in enumerate(self.replay.output_nodes) if parts.is_joined(node)}
+        found: dict[int, list[torch.Tensor]] = {at: [] for at in joined}
+
+        class Numbering(fx.Interpreter):
+            def output(self, target: Any, args: Any, kwargs: Any) -> Any:
+                for at, node in joined.items():
+                    found[at].append(parts.part_numbers(node, self.env))
+                return args[0]
+
+        if joined:
+            self.replay.run(self.samples, lambda module, **_: Numbering(module, garbage_collect_values=False))
+        return found
+
+    @property
+    def _inner_dtype(self) -> torch.dtype:
+        """In a float64 run every result fits float64, which would make all of them look exact."""
+        return torch.float32 if self.dtype == torch.float64 else self.dtype
+
+    def _slopes(self, run: Callable[[int, float], list[Outputs]]) -> list[list[torch.Tensor | None]]:
         slopes: list[list[torch.Tensor | None]] = [[None] * len(values) for values in self.native]
         for draw in range(1 if self.is_large else _DRAWS):
-            near, far = (self._in_float64(_jittered(draw, steps * _JITTER)) for steps in (1, 2))
+            near, far = (run(draw, steps * _JITTER) for steps in (1, 2))
             for row, first, second in zip(slopes, near, far, strict=False):
                 for at, (a, b) in enumerate(zip(first.values, second.values, strict=True)):
                     if is_float(a) and a.shape == b.shape:
@@ -98,12 +137,13 @@ class Reference:
                 live.add(node)
         return self.replay.graph.output_node() in live
 
-    def _in_float64(self, prepare: Callable[[Any], Any]) -> list[Outputs]:
-        default = torch.get_default_dtype()
+    def _in_float64(self, adjust: Adjust | None = None, prepare: Callable[[Any], Any] | None = None) -> list[Outputs]:
+        default, prepare = torch.get_default_dtype(), prepare or (lambda value: promote(fresh(value)))
         torch.set_default_dtype(torch.float64)
         try:
-            with contextlib.suppress(RuntimeError, IndexError):
-                return self.replay.run(self.samples, Float64, prepare)
+            # Operators refuse float64 in many ways. Those for quantizing use `assert`.
+            with contextlib.suppress(RuntimeError, IndexError, AssertionError, ValueError):
+                return self.replay.run(self.samples, functools.partial(Float64, adjust=adjust), prepare)
             return []
         finally:
             torch.set_default_dtype(default)
@@ -122,12 +162,11 @@ def _terms(node: fx.Node) -> Any:
 
 
 def _jittered(draw: int, size: float) -> Callable[[Any], Any]:
-    generator = torch.Generator().manual_seed(draw)
+    signs = random_signs(draw)
 
     def prepare(value: Any) -> Any:
         if not is_float(value):
             return fresh(value)
-        signs = torch.empty(value.shape, dtype=torch.float64).bernoulli_(generator=generator)
-        return value.detach().to(torch.float64, copy=True).mul_(signs.mul_(2 * size).add_(1 - size))
+        return value.detach().to(torch.float64, copy=True).mul_(signs(value.shape).mul_(size).add_(1))
 
     return prepare

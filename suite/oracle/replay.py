@@ -30,6 +30,30 @@ def fresh(tree: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), tree)
 
 
+def with_same_strides(tree: Any) -> Any:
+    """Like `fresh`, but a slice or an expanded tensor stays one. A program is exported for the layout of its inputs."""
+
+    def copied(tensor: torch.Tensor) -> torch.Tensor:
+        if (clone := tensor.detach().clone()).stride() == tensor.stride() or not tensor.numel():
+            return clone
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.detach().as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+    return pytree.tree_map_only(torch.Tensor, copied, tree)
+
+
+def input_nodes(program: Any) -> list[fx.Node]:
+    """The placeholders of the inputs that a caller gives."""
+    specs, nodes = program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")
+    return [node for spec, node in zip(specs, nodes, strict=True) if spec.kind == InputKind.USER_INPUT]
+
+
+def returned_inputs(program: Any) -> list[int]:
+    """The positions of the inputs that a lowered program writes. The runtime returns them ahead of the outputs."""
+    names = [node.name for node in input_nodes(program)]
+    return [names.index(name) for name in program.graph_signature.user_inputs_to_mutate.values()]
+
+
 def branch_of(node: fx.Node) -> fx.GraphModule | None:
     """The graph that a node hands to `cond` or to a loop."""
     held = getattr(node.graph.owning_module, str(node.target), None) if node.op == "get_attr" else None
@@ -54,9 +78,14 @@ class Outputs:
 
 
 class Replay:
-    """A snapshot of a program, which later passes over that program cannot change."""
+    """A snapshot of a program, which later passes over that program cannot change.
 
-    def __init__(self, program: ExportedProgram) -> None:
+    `written` holds the positions of the inputs that the program writes. Their new values follow its outputs.
+    """
+
+    def __init__(self, program: ExportedProgram, written: Sequence[int] = ()) -> None:
+        self.written = tuple(written)
+        self._written_names = [input_nodes(program)[at].name for at in written]
         self.module = _snapshot(program.graph_module)
         self.graph: fx.Graph = self.module.graph
         self._inputs = [(spec.kind, spec.target) for spec in program.graph_signature.input_specs]
@@ -66,7 +95,14 @@ class Replay:
 
     @property
     def output_nodes(self) -> list[Any]:
-        return self._user_outputs(self.graph.output_node().args[0])
+        nodes = self.graph.find_nodes(op="placeholder")
+        given = [node for (kind, _), node in zip(self._inputs, nodes, strict=True) if kind == InputKind.USER_INPUT]
+        return self._judged(self.graph.output_node().args[0], given)
+
+    def in_runtime_order(self, values: Sequence[Any]) -> list[Any]:
+        """With the written inputs ahead of the outputs."""
+        split = len(values) - len(self.written)
+        return [*values[split:], *values[:split]]
 
     def run(
         self,
@@ -91,10 +127,14 @@ class Replay:
         for (kind, name), value in zip(self._outputs, values, strict=True):
             if kind == OutputKind.BUFFER_MUTATION:
                 state[name or ""] = value
-        return Outputs(self._user_outputs(values), {at: read(running.env) for at, read in readers.items()})
+        return Outputs(self._judged(values, sample), {at: read(running.env) for at, read in readers.items()})
 
-    def _user_outputs(self, values: Any) -> list[Any]:
-        return [value for (kind, _), value in zip(self._outputs, values, strict=True) if kind == OutputKind.USER_OUTPUT]
+    def _judged(self, returned: Any, given: Sequence[Any]) -> list[Any]:
+        """A graph either writes to an input in place, or returns the input's new value among its own outputs."""
+        pairs = list(zip(self._outputs, returned, strict=True))
+        new = {name: value for (kind, name), value in pairs if kind == OutputKind.USER_INPUT_MUTATION}
+        outputs = [value for (kind, _), value in pairs if kind == OutputKind.USER_OUTPUT]
+        return outputs + [new.get(name, given[at]) for at, name in zip(self.written, self._written_names, strict=True)]
 
 
 def producer(node: fx.Node) -> fx.Node:

@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+import unittest
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -38,16 +39,32 @@ def execute(
             _run_stages(job, trial, announce)
             result.verdict, result.message = _conclusion(trial)
         except Stop as stop:
-            result.verdict, result.message = stop.verdict, str(stop)
-        except Unavailable as reason:
-            result.verdict, result.message = "unsupported", str(reason)
-        except (Exception, SystemExit) as error:
-            result.verdict = "invalid" if result.stage in ("build", "reference") else "error"
-            result.message = root_cause(error, read_log())
+            result.verdict, result.message, result.at_fault = stop.verdict, str(stop), stop.at_fault
+        except stages.SuiteError as error:
+            result.verdict, result.message, result.at_fault = "error", f"etsuite's own code raised {error}", "etsuite"
+            result.suite_fault, result.suite_error = True, str(error)
             on_error(error)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # pytest.fail() and sys.exit() raise no Exception
+            if _is_skip(error):
+                result.verdict, result.message, result.skipped = "unsupported", str(error), True
+            else:
+                result.verdict = "invalid" if result.stage in ("build", "reference") else "error"
+                result.message = root_cause(error, read_log())
+                on_error(error)
         if job.keep_artifacts:
-            artifacts.save(trial, Path(job.keep_artifacts))
+            try:
+                artifacts.save(trial, Path(job.keep_artifacts))
+            except Exception as error:
+                result.suite_fault, result.suite_error = True, f"the artifacts were not saved: {root_cause(error)}"
     return result
+
+
+def _is_skip(error: BaseException) -> bool:
+    """pytest's class is known by name, so that a worker need not import pytest."""
+    by_pytest = type(error).__name__ == "Skipped" and not isinstance(error, Exception)
+    return by_pytest or isinstance(error, Unavailable | unittest.SkipTest)
 
 
 def _run_stages(job: Job, trial: Trial, announce: Callable[[Result], None]) -> None:
@@ -56,6 +73,8 @@ def _run_stages(job: Job, trial: Trial, announce: Callable[[Result], None]) -> N
         announce(trial.result)
         started = time.perf_counter()
         try:
+            if name == "quantize" and trial.came_quantized and not own:
+                continue
             (own or job.flow.stages.get(name) or getattr(stages, name))(trial)
             if name in _AFTER:
                 _AFTER[name](trial)

@@ -98,3 +98,11 @@ def credited(about: Iterable[str], taken: list[fx.Node], left: list[fx.Node]) ->
     left = [node for node in left if not op_name(node).startswith("dim_order_ops.") or node.meta.get("from_node")]
     took, remains = (set().union(*map(_origins, nodes)) for nodes in (taken, left))
     return [op for op in about if not left or (op in took and op not in remains)]
+
+
+def in_float(credited: Iterable[str], taken: list[fx.Node], unquantized: list[fx.Node]) -> list[str]:
+    """Those of the credited operators that stayed in float. `unquantized` holds nodes of the quantized graph."""
+    names = {short_op(op_name(node)) for node in unquantized}
+    # The lowered graph knows what `convolution` was called before: `conv2d`.
+    origins = [_origins(node) for node in taken]
+    return [op for op in credited if op in names or any(op in own and own & names for own in origins)]

@@ -7,13 +7,9 @@ from typing import Any
 import torch
 
 from etsuite.oracle import qdq
+from etsuite.oracle.replay import input_nodes
 from etsuite.pipeline.trial import Trial
 from etsuite.reports.record import QuantParams
-
-
-def input_nodes(program: Any) -> list[torch.fx.Node]:
-    specs, nodes = program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")
-    return [node for spec, node in zip(specs, nodes, strict=True) if spec.kind.name == "USER_INPUT"]
 
 
 def strip(trial: Trial) -> None:

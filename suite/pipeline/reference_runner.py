@@ -28,4 +28,4 @@ def run_in_eager(
             return WithDelegates(value).run if isinstance(value, fx.GraphModule) else value
 
     trial.result.eager_ops = [name for name in trial.result.cpu_ops if name.startswith(("aten.", "dim_order_ops."))]
-    return [outputs.values for outputs in trial.lowered.run(samples, WithDelegates)]
+    return [trial.lowered.in_runtime_order(outputs.values) for outputs in trial.lowered.run(samples, WithDelegates)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from etsuite.reports.record import Result, Verdict
+from etsuite.reports.record import AtFault, Result, Verdict
 
 if TYPE_CHECKING:
     import torch
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 class Stop(Exception):
     """Raised by a stage to end the case with this verdict."""
 
-    def __init__(self, verdict: Verdict, message: str) -> None:
+    def __init__(self, verdict: Verdict, message: str, *, at_fault: AtFault = "") -> None:
         if verdict in ("pass", "fallback"):
             raise ValueError(f"a stage cannot declare {verdict!r}: only the comparison can")
         super().__init__(message)
-        self.verdict = verdict
+        self.verdict, self.at_fault = verdict, at_fault
 
 
 @dataclass
@@ -43,6 +43,7 @@ class Trial:
     reference: Reference = field(init=False)  # reference
     float_program: ExportedProgram = field(init=False)  # reference
     mutated_buffers: tuple[str, ...] = ()  # reference
+    came_quantized: bool = False  # reference
     quantized_module: torch.nn.Module | None = None  # quantize
     program: ExportedProgram = field(init=False)  # export
     quantized_reference: QuantizedReference | None = None  # export
@@ -51,6 +52,7 @@ class Trial:
     delegates: list[Any] = field(default_factory=list)  # lower: the LoweredBackendModules
     acted: bool | None = None  # lower: set by a flow that rewrites instead of delegating
     pte: bytes | None = None  # serialize
+    plan_fault: str = ""  # serialize
     outputs: list[list[Any]] | None = None  # run
     compared: bool = False  # compare
     extras: dict[str, Any] = field(default_factory=dict)  # for a flow's own stages and runner

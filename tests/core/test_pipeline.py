@@ -155,7 +155,7 @@ def test_strict_export_is_used_when_a_flow_asks(run_case, module, changed):
         return module(lambda m, x: x + torch.compiler.is_dynamo_compiling()), torch.randn(3)
 
     assert run_case("portable", build).verdict == "pass"
-    assert run_case(changed("portable", strict=True), build).verdict == "mismatch"
+    assert run_case(changed("portable", strict=True), build).verdict == "invalid"
 
 
 def test_a_quantized_flow_shows_what_it_left_in_float(run_case, module):

@@ -33,6 +33,25 @@ def test_ethos_u_records_what_vela_estimates(run, flow):
     assert result.metrics["vela_flash_bytes"] >= 4 * 3 * 3 * 3  # the weights
 
 
+def test_sram_and_flash_follow_the_memory_mode(run):
+    def figures(mode):
+        return run(arm_flow("mine", partial(specs.ethos_u, "ethos-u85-128", memory_mode=mode)), "linear").metrics
+
+    shared, only, dedicated = map(figures, ("Shared_Sram", "Sram_Only", "Dedicated_Sram_384KB"))
+    weights = shared["vela_flash_bytes"]
+    assert weights >= 64 * 16
+    assert (only["vela_flash_bytes"], dedicated["vela_flash_bytes"]) == (0, weights)
+    assert only["vela_sram_bytes"] >= 64 * 16 + 4 * 64  # the weights and the input
+    assert dedicated["vela_dram_bytes"] >= 4 * 64
+    assert "vela_dram_bytes" not in shared
+
+
+def test_a_model_that_is_too_large_for_the_board_does_not_pass(run):
+    result = run("arm_ethos_u55", lambda: (torch.nn.Conv2d(1, 32, 1), (torch.randn(1, 1, 260, 260),)))
+    assert (result.verdict, result.stage, whose_fault(result)) == ("error", "lower", "case")
+    assert result.message.endswith("the board's runner has 2,097,152")
+
+
 @pytest.mark.parametrize("per_channel", [True, False])
 def test_per_channel_chooses_how_weights_are_scaled(run, per_channel):
     result = run(tosa_int(per_channel=per_channel), "conv", probe=per_channel_weights)
@@ -67,13 +86,15 @@ def test_a_rejected_graph_is_told_by_its_cause_and_starts_no_debugger(run, funct
     assert "failed to invoke gdb" in result.log
 
 
-def test_a_dtype_that_the_quantizer_changed_is_not_blamed_on_the_backend(run, function):
-    result = run(tosa_int(), lambda: (function(torch.clone), (torch.arange(6),)))
-    assert (result.verdict, whose_fault(result)) == ("mismatch", "quantizer")
-    assert result.message.endswith("output 0 has dtype torch.int32, expected torch.int64")
+def test_int32_for_int64_is_intended_and_the_values_are_still_judged(run, function):
+    assert run(tosa_int(), lambda: (function(torch.neg), (torch.arange(6),))).verdict in ("pass", "fallback")
+    too_large = run(tosa_int(), lambda: (function(torch.neg), (torch.arange(6) + 2**40,)))
+    assert (too_large.verdict, whose_fault(too_large)) == ("mismatch", "quantizer")
+    undeclared = run(tosa_int(output_dtypes={}), lambda: (function(torch.neg), (torch.arange(6),)))
+    assert undeclared.message.endswith("output 0 has dtype torch.int32, expected torch.int64")
 
 
-def test_nor_is_a_scalar_that_the_quantizer_truncated(run, function):
+def test_a_scalar_that_the_quantizer_truncated_is_not_blamed_on_the_backend(run, function):
     result = run(tosa_int(), lambda: (function(lambda x: x >= 0.5), (torch.arange(-2, 3, dtype=torch.int32),)))
     assert (result.verdict, whose_fault(result)) == ("mismatch", "quantizer")
 

@@ -70,6 +70,36 @@ def test_the_time_limit_ends_the_command(run, copy, tmp_path):
     assert not alive
 
 
+def test_a_command_that_leaves_a_child_behind_has_ended(run, copy):
+    flow = shell('cp "$1" "$2-0.bin"; sleep 60 &', "{inputs}", "{output}", timeout=30)
+    assert run(flow, copy).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("refused", "verdict", "message"),
+    [
+        ("-lt 60", "lowered", "the command cannot take a dynamic size: it runs a program only at its upper bound"),
+        ("-eq 24", "error", "sh exited with status 1"),
+        ("-gt 12", "error", "sh exited with status 1"),
+    ],
+    ids=["all_below_the_bound", "one_size_of_this_program", "this_program"],
+)
+def test_a_command_that_takes_no_dynamic_size_is_told_from_a_program_that_fails(
+    run, function, refused, verdict, message
+):
+    flow = shell(f'[ ! $(wc -c < "$1") {refused} ] && cp "$1" "$2-0.bin"', "{inputs}", "{output}")
+    shapes = (({0: torch.export.Dim("rows", min=2, max=5)},),)
+    result = run(flow, lambda: (function(torch.clone), (torch.randn(3, 3),), shapes))
+    assert (result.verdict, result.message) == (verdict, message)
+
+
+def test_inputs_that_the_program_writes_come_back_from_a_command(run, function):
+    runner = CommandRunner([sys.executable, RUN_PTE, "{program}", "{output}"])
+    model = function(lambda x, total: total.add_(x).sum(0))
+    result = run(xnnpack_flow("elsewhere", runner=runner), lambda: (model, (torch.randn(2, 3), torch.randn(2, 3))))
+    assert (result.verdict, result.unchecked) == ("pass", [])
+
+
 def is_alive(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
