@@ -6,7 +6,7 @@ import dataclasses
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from etsuite.flow.definition import TestFlow, needs_module
+from etsuite.flow.definition import LogPatterns, TestFlow, needs_module
 from etsuite.flows import _recipes
 from etsuite.flows._common import NO_TELEMETRY, install_extra, shipped_expectations, warm_up
 
@@ -59,6 +59,7 @@ def openvino_flow(name: str, *, quantize: bool = False, reduce_range: bool = Fal
         "partitioner": _partitioner,
         "requires": [needs_module(package, install_extra("openvino")) for package in packages],
         "env": NO_TELEMETRY.copy,
+        "log_patterns": LogPatterns(noise=["loaded successfully"]),
         "preload": warm_up,
         "expectations": shipped_expectations(name),
     }

@@ -16,9 +16,10 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from etsuite.flow.definition import Limit, TestFlow
+from etsuite.flow.definition import Limit, LogPatterns, TestFlow
 from etsuite.flow.registry import UsageError, suggest
 from etsuite.flows._common import NO_TELEMETRY, executorch_path, static_shapes_only
+from etsuite.flows.arm import LOG_PATTERNS
 from etsuite.reports.record import Evidence
 
 if TYPE_CHECKING:
@@ -125,6 +126,7 @@ def _adapt(facts: _Facts, load: Callable[[], Any], name: str | None, options: di
         "limits": limits,
         "known_failures": {text: f"ExecuTorch's flow expects {text!r} to fail" for text in facts.xfails},
         "env": NO_TELEMETRY.copy,
+        "log_patterns": LOG_PATTERNS if facts.backend == "arm" else LogPatterns(),
         "preload": lambda _: load(),
         "timeout": 300.0,
         "description": f"ExecuTorch's own {facts.name} flow",

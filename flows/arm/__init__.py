@@ -4,13 +4,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from etsuite.flow.definition import TestFlow, needs_module
+from etsuite.flow.definition import LogPatterns, TestFlow, needs_module
 from etsuite.flows import _recipes
 from etsuite.flows._common import install_extra, shipped_expectations, static_shapes_only, warm_up
 from etsuite.flows.arm import corstone, intended, specs, vgf
 from etsuite.flows.arm.lowering import lower
 from etsuite.flows.arm.runner import ArmRunner
 
+LOG_PATTERNS = LogPatterns(
+    noise=["shaders are unavailable", "host memory import", "Extensions loaded"],
+    complaints=["ERROR_IF", r"REQUIRE\("],
+    errors=["TOSA reference model", "Vela"],
+)
 _TOSA_TOOLS = needs_module("tosa_reference_model", install_extra("arm"))
 _VELA = needs_module("ethosu", install_extra("arm"))
 
@@ -41,6 +46,7 @@ def arm_flow(
         "output_dtypes": intended.OUTPUT_DTYPES if quantize else {},
         "intended_rewrites": intended.REWRITES,
         "requires": [_TOSA_TOOLS],
+        "log_patterns": LOG_PATTERNS,
         "recipe": _recipes.arm,
         "dialect": _dialect,
         "preload": warm_up,

@@ -41,6 +41,15 @@ class Limit:
 
 
 @dataclass(frozen=True)
+class LogPatterns:
+    """Regular expressions that find the reason for a failure in what a backend printed."""
+
+    noise: Sequence[str] = ()  # lines of ExecuTorch's runtime log that are no complaint
+    complaints: Sequence[str] = ()  # lines of the backend's own tools that are one
+    errors: Sequence[str] = ()  # exceptions that leave their reason to the log
+
+
+@dataclass(frozen=True)
 class Requirement:
     """Something that a flow needs. `met` is asked in the pytest process, so it must import no backend."""
 
@@ -48,6 +57,11 @@ class Requirement:
     mend: str
     met: Callable[[], bool]
     to_run_only: bool = False  # without it the flow still lowers
+
+    @property
+    def fix(self) -> str:
+        """What to do about it. The argument keeps the name that it was released with."""
+        return self.mend
 
 
 def needs_module(module: str, mend: str) -> Requirement:
@@ -82,6 +96,7 @@ class TestFlow:
     requires: Sequence[Requirement] = ()
     env: Callable[[], Mapping[str, str]] = dict
     tools: Callable[[], Mapping[str, str]] = dict
+    log_patterns: LogPatterns = field(default_factory=LogPatterns)
     recipe: Callable[[TestFlow], str] | None = None
     dialect: Callable[[], Any] | None = None  # makes an etsuite.explain.dialect.Dialect
     preload: Callable[[TestFlow], None] | None = None

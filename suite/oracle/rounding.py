@@ -145,10 +145,8 @@ def without_jumps(actual: torch.Tensor, exact: torch.Tensor, others: Sequence[to
     An element that takes two values must be near one of them. One that takes more depends on several steps, and
     the runs show only a few of their combinations, so it may lie anywhere in three times their range.
     """
-    runs, got = (
-        torch.stack([exact, *(other for other in others if other.shape == exact.shape)]).double(),
-        actual.double(),
-    )
+    others = [other for other in others if other.shape == exact.shape]
+    runs, got = torch.stack([exact, *others]).double(), actual.double()
     low, high = runs.amin(0), runs.amax(0)
     nearer = torch.where((got - low).abs() <= (got - high).abs(), low, high)
     two_values = ((runs == low) | (runs == high)).all(0)

@@ -9,7 +9,7 @@ from typing import Any
 
 from etsuite.cases.case import Unavailable, case_seed
 from etsuite.cases.given import seed_everything
-from etsuite.pipeline import artifacts, stages
+from etsuite.pipeline import artifacts, evidence, stages
 from etsuite.pipeline.job import Job
 from etsuite.pipeline.root_cause import root_cause
 from etsuite.pipeline.trial import Stop, Trial
@@ -51,7 +51,8 @@ def execute(
                 result.verdict, result.message, result.skipped = "unsupported", str(error), True
             else:
                 result.verdict = "invalid" if result.stage in ("build", "reference") else "error"
-                result.message = root_cause(error, read_log())
+                result.message = root_cause(error, read_log(), job.flow.log_patterns)
+                result.traceback, result.culprit = evidence.format_traceback(error), evidence.culprit_of_error(error)
                 on_error(error)
         if job.keep_artifacts:
             try:
