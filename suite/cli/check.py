@@ -76,10 +76,13 @@ class _Progress(Listener):
     def __init__(self, flow: TestFlow, started: float) -> None:
         super().__init__()
         self._flow, self._started = flow, started
+        self._seen: set[str] = set()
 
     def stage_started(self, stage: str) -> None:
         if stage != "quantize" or self._flow.quantize:
-            typer.echo(f"{time.monotonic() - self._started:5.0f} s  {self._flow.name}: {stage}", err=True)
+            again = ", again to see whether the failure repeats" if stage == "build" and stage in self._seen else ""
+            typer.echo(f"{time.monotonic() - self._started:5.0f} s  {self._flow.name}: {stage}{again}", err=True)
+        self._seen.add(stage)
 
 
 def _begin_run(folder: Path, case: Case, flows: Sequence[TestFlow], seed: int) -> RunWriter:
@@ -112,7 +115,7 @@ def _report(result: Result, style: str, explain: str) -> str:
     lines += [printable(f"  not checked: {sentence}") for sentence in result.unchecked]
     lines += _facts(result)
     if result.cpu_ops or result.quantized_ops:
-        questions = {"why operators stay on the CPU": result.cpu_ops, "the loss by layer": result.quantized_ops}
+        questions = {"the loss by layer": result.quantized_ops, "why operators stay on the CPU": result.cpu_ops}
         lines.append(
             printable(f"  to see {' and '.join(text for text, asked in questions.items() if asked)}: {explain}")
         )
@@ -124,7 +127,7 @@ def _facts(result: Result) -> list[str]:
     figures |= {"error / bound": result.bound_ratio, **result.metrics}
     size = [] if result.pte_bytes is None else [count(result.pte_bytes, "byte"), count(result.delegates, "delegate")]
     facts = {
-        "evidence": result.evidence,
+        "evidence": "" if result.fails_run and result.evidence == "none" else result.evidence,
         "figures": ", ".join(f"{name} {value:.6g}" for name, value in figures.items() if value is not None),
         "program": ", ".join(size),
         "delegated": _listed(result.delegated_ops),

@@ -1,10 +1,12 @@
 """Runs jobs, and reports each result as soon as it is known."""
 
 import bdb
+import contextlib
 import dataclasses
+import gc
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -65,7 +67,9 @@ class Executor:
         option = config.option
         self._pool: Pool | InProcess
         if option.et_in_process and runs_tests(config):
-            self._pool = InProcess(flows, option.et_stock, self._keep_error)
+            with _output_dropped(config):  # the imports print warnings that a worker keeps to itself
+                self._pool = InProcess(flows, option.et_stock, self._keep_error)
+            config.add_cleanup(gc.unfreeze)  # or native modules report what collection froze as leaks, at exit
             return
         settings = Settings(stock=option.et_stock, rerun=not option.et_no_rerun, timeout=option.et_timeout)
         if option.et_memory:
@@ -165,3 +169,13 @@ class Executor:
             if value := getattr(option, f"et_{name}"):
                 words.append(f"--et-{name.replace('_', '-')}={value}")
         return shlex.join(words + [flag for flag, is_set in switches.items() if is_set])
+
+
+@contextlib.contextmanager
+def _output_dropped(config: pytest.Config) -> Iterator[None]:
+    with contextlib.ExitStack() as afterwards:
+        if capture := config.pluginmanager.getplugin("capturemanager"):
+            capture.resume_global_capture()
+            afterwards.callback(capture.read_global_capture)
+            afterwards.callback(capture.suspend_global_capture)
+        yield

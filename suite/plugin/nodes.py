@@ -15,7 +15,7 @@ from etsuite.flow.definition import TestFlow
 
 
 def item_name(case: Case, flow: TestFlow) -> str:
-    """As pytest names a parametrized test: `softmax[dim=0-xnnpack]`."""
+    """As pytest names a parametrized test: `softmax[dim=0-FLOW]`."""
     return f"{case.id[:-1]}-{flow.name}]" if case.id.endswith("]") else f"{case.id}[{flow.name}]"
 
 

@@ -5,6 +5,7 @@ import os
 import random
 import shlex
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 from etsuite.flow.definition import TestFlow
@@ -60,11 +61,12 @@ class InProcess:
 
 @contextlib.contextmanager
 def _as_in_a_worker() -> Iterator[None]:
-    """A case neither sees the test's grad mode, nor changes the random numbers that the test draws next."""
+    """A case ignores the test's grad mode and warning filters, and leaves its random numbers alone."""
     import numpy
     import torch
 
     with contextlib.ExitStack() as afterwards, torch.inference_mode(False), torch.enable_grad():
+        afterwards.enter_context(warnings.catch_warnings(action="default"))
         afterwards.callback(random.setstate, random.getstate())
         afterwards.callback(numpy.random.set_state, numpy.random.get_state())
         afterwards.callback(torch.set_rng_state, torch.get_rng_state())
