@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from etsuite.pipeline.trial import Trial
 
 _ATTACHMENT = "cpu.left"
-_MAX_REASONS, _MAX_OPS, _MAX_MODULES = 12, 8, 3
+_MAX_REASONS, _MAX_OPS, _MAX_MODULES = 12, 8, 2
 
 
 class LeftOnCpu(msgspec.Struct, frozen=True, kw_only=True):
@@ -72,6 +73,10 @@ def render(left: Sequence[LeftOnCpu]) -> str:
 
 def _describe(op: str, modules: list[str]) -> str:
     names = list(dict.fromkeys(modules))
+    if len(names) > _MAX_MODULES:  # the same place in each block of a model is shown once, as `layer.*.norm`
+        patterns = {name: re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in names}
+        uses = Counter(patterns.values())
+        names = list(dict.fromkeys(pattern if uses[pattern] > 1 else name for name, pattern in patterns.items()))
     times = f" x{len(modules)}" if len(modules) > 1 else ""
     more = f" and {len(names) - _MAX_MODULES} more" if len(names) > _MAX_MODULES else ""
     return f"{op}{times} in {', '.join(names[:_MAX_MODULES])}{more}"

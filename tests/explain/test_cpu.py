@@ -124,11 +124,12 @@ def test_the_text_gives_each_reason_once():
     def entry(op, module, reason):
         return cpu.LeftOnCpu(op=op, module=module, reason=reason, node="", stated=True)
 
-    left = [entry("erf", "", "Rare."), *(entry("gelu", f"block.{n}", "Common.") for n in range(5))]
+    modules = ["stem.0", "block.0.fc2", "block.1.fc2", "block.10.fc2", "head"]
+    left = [entry("erf", "", "Rare."), *(entry("gelu", module, "Common.") for module in modules)]
     assert cpu.render(left).splitlines() == [
         "Left on the CPU: 6 operators.",
         "  Common.",
-        "    gelu x5 in block.0, block.1, block.2 and 2 more",
+        "    gelu x5 in stem.0, block.*.fc2 and 1 more",
         "  Rare.",
         "    erf in (model)",
     ]
