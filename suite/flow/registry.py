@@ -173,7 +173,7 @@ def unmet_requirements(flow: TestFlow) -> list[Requirement]:
 
 
 def describe_need(requirement: Requirement) -> str:
-    return f"needs {requirement.what}. To fix: {requirement.mend}"
+    return f"needs {requirement.what}. To fix: {requirement.fix}"
 
 
 def require(flows: Iterable[TestFlow]) -> None:

@@ -16,6 +16,7 @@ from _pytest.skipping import evaluate_xfail_marks
 from etsuite.cases.case import Case
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import Registry
+from etsuite.pipeline.evidence import causes
 from etsuite.pipeline.job import DEFAULT_STAGES, Job, StageList
 from etsuite.plugin.failure_text import explain_command
 from etsuite.plugin.messages import Finished, Message, Shared, TestEnded, TestStarted, call_id
@@ -133,9 +134,7 @@ class Executor:
 
     def _keep_error(self, error: BaseException) -> None:
         """Pass managers wrap an exception. The innermost has the frame that raised it."""
-        chain = [error]
-        while (inner := chain[-1].__cause__) is not None and inner not in chain:
-            chain.append(inner)
+        chain = list(causes(error))
         if isinstance(chain[-1], bdb.BdbQuit | pytest.exit.Exception):
             pytest.exit("Quitting debugger")
         if self._config.option.usepdb:

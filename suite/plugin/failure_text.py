@@ -1,12 +1,11 @@
 """The text of a failure, with as much of its traceback as pytest's --tb style asks for."""
 
-import functools
-import importlib.util
 import re
 import shlex
 import sysconfig
 from pathlib import Path
 
+from etsuite.pipeline.evidence import is_etsuite_file, package_path
 from etsuite.reports.record import Result
 from etsuite.reports.text import clip, count, describe, printable
 
@@ -37,8 +36,8 @@ def _traceback(result: Result, style: str) -> str:
     # Python prints the innermost exception first. One that was handled on the way is not the cause.
     innermost, *wrappers = [_split(part) for part in result.traceback.rpartition(_CONTEXT)[2].split(_CAUSE)]
     frames = innermost[0]
-    shown = [frame for frame in frames[:-1] if not _is_ours(frame[1]) and not _is_plumbing(frame[1])]
-    shown = (shown + [frame for frame in frames[-1:] if not _is_ours(frame[1])])[-_SHORT_FRAMES:]
+    shown = [frame for frame in frames[:-1] if not is_etsuite_file(frame[1]) and not _is_plumbing(frame[1])]
+    shown = (shown + [frame for frame in frames[-1:] if not is_etsuite_file(frame[1])])[-_SHORT_FRAMES:]
     lines = [_MARKERS.sub("", frame[0]) for frame in shown]
     if shown and len(shown) < len(frames):
         lines.insert(0, f"  ({count(len(frames) - len(shown), 'frame')} left out; --tb=long shows all)\n")
@@ -55,19 +54,8 @@ def _split(traceback: str) -> tuple[list[re.Match[str]], str]:
     return frames, text[position if frames else 0 :].partition("\n")[0]
 
 
-def _is_ours(file: str) -> bool:
-    return any(Path(file).is_relative_to(folder) for folder in _own_folders())
-
-
-@functools.cache
-def _own_folders() -> list[str]:
-    """An editable install keeps these packages in folders of their own."""
-    specs = [importlib.util.find_spec(name) for name in ("etsuite", "etsuite.flows", "etsuite.reports")]
-    return [folder for spec in specs if spec for folder in spec.submodule_search_locations or ()]
-
-
 def _is_plumbing(file: str) -> bool:
     """Frames of torch, of Python's own library and of generated code lie between those of the backend."""
-    if file.startswith("<") or "/site-packages/torch/" in file:
+    if file.startswith("<") or package_path(file).startswith("torch/"):
         return True
     return Path(file).is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in file

@@ -46,7 +46,8 @@ class InProcess:
         os.environ["PATH"] = loading.search_path()
         for flow in flows:
             os.environ.update(flow.env())
-        self.shortcuts = set(loading.load(stock, any(flow.quantize for flow in flows)))
+        with warnings.catch_warnings(action="ignore"):  # under `-W error`, ExecuTorch cannot be imported
+            self.shortcuts = set(loading.load(stock, any(flow.quantize for flow in flows)))
         loading.limit_runtime_to_one_thread()
 
     def run(self, job: Job, apply_baseline: Callable[[Result], Result] = lambda result: result) -> Result:

@@ -6,7 +6,7 @@ import signal
 import traceback
 from pathlib import Path
 
-Frame = tuple[str, int, str]  # file, line and function
+from etsuite.pipeline.evidence import Frame
 
 STACK_FILE = "stack.txt"
 DUMP_AND_EXIT = signal.SIGUSR2

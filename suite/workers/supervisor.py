@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 
 from etsuite.flow.definition import TestFlow
+from etsuite.pipeline.evidence import culprit_of_frames
 from etsuite.pipeline.job import Job, Listener
 from etsuite.pipeline.root_cause import logged_cause, root_cause
 from etsuite.reports.record import FAILING, Result, Verdict
@@ -200,7 +201,7 @@ class Supervisor:
             if ended.verdict in ("timeout", "crash"):
                 self._record_stack(result)
         except (EOFError, ConnectionError):
-            self._record_crash(result)
+            self._record_crash(job, result)
         except BaseException:
             self.retire_worker()
             raise
@@ -224,12 +225,12 @@ class Supervisor:
             if processes.rss(process) > memory:
                 raise _Ended("crash", f"out of memory: the worker passed {memory / 2**30:.3g} GB")
 
-    def _record_crash(self, result: Result) -> None:
+    def _record_crash(self, job: Job, result: Result) -> None:
         if self._worker:
             # The connection closes a moment before the process has ended. Killing it then would hide the real cause.
             processes.wait_for_exit(self._worker[0], _EXIT_LIMIT)
         code = self.retire_worker()
-        ending, cause = _describe_exit(code), logged_cause(tail(self._log, None))
+        ending, cause = _describe_exit(code), logged_cause(tail(self._log, None), job.flow.log_patterns)
         result.verdict, result.message = "crash", f"{ending}: {cause}" if cause else ending
         result.signal = processes.signal_name(code)
         self._record_stack(result)
@@ -244,7 +245,7 @@ class Supervisor:
             processes.wait_for_exit(process, _EXIT_LIMIT)
             processes.kill(tools)
         frames = stack.read_frames(self._scratch / stack.STACK_FILE)
-        result.traceback = stack.format_frames(frames)
+        result.traceback, result.culprit = stack.format_frames(frames), culprit_of_frames(frames)
 
     def _needs_restart(self, job: Job, result: Result) -> bool:
         # A failure may have damaged the worker's memory or left a tracing mode on. A job's own stage may have patched

@@ -39,6 +39,8 @@ def test_an_abort_keeps_its_stage_and_the_last_output(run):
     assert (result.verdict, result.stage, result.message) == ("crash", "quantize", "the worker died of SIGABRT")
     assert "last words" in result.log
     assert result.signal == "SIGABRT" and result.traceback.endswith("in abort\n    os.abort()\n")
+    assert (result.culprit.name, result.culprit.line) == ("abort", abort.__code__.co_firstlineno + 2)
+    assert result.culprit.file.endswith("test_workers.py") and not result.culprit.confirmed
     assert run(lambda trial: None).verdict == "pass"
 
 

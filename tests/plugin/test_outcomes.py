@@ -144,6 +144,12 @@ def test_an_xfail_mark_excuses_the_backend_but_not_the_suite(junit, results):
     assert list(junit["test_marked_suite_fault"]) == ["failure"] and not results["test_marked_suite_fault"]["expected"]
 
 
+def test_an_error_shows_the_frames_of_the_backend(junit, results):
+    text = junit["test_error"]["failure"].text
+    assert text.startswith("error at lower in Clumsy, backend.py:7") and "return args[secret]" in text
+    assert "execute.py" in results["test_error"]["traceback"] and "execute.py" not in text
+
+
 def test_a_retry_starts_clean(junit, results):
     assert {case: r["verdict"] for case, r in results.items() if "retried" in case} == {"test_retried": "pass"}
     assert junit["test_retried"] == {}
@@ -177,7 +183,7 @@ def test_in_process_lets_patches_and_the_debugger_reach_the_backend(results, fol
     folder.write("test_it.py", HEAD)
     folder.write("keys", "p f'the secret is {secret}'\ncontinue\ncontinue\n")
     with open(folder.path / "keys") as keys:
-        args = ["--flow", FLOW, "--et-in-process", "--pdb", "--et-report-dir=run"]
+        args = ["--flow", FLOW, "--et-in-process", "--pdb", "-Werror::DeprecationWarning", "--et-report-dir=run"]
         done = folder.run("pytest", *args, stdin=keys)
     assert done.returncode == 1 and "no time or memory limit" in done.stdout
     assert "the secret is 42" in done.stdout, done.stdout
