@@ -11,6 +11,7 @@ from etsuite.reports.text import clip, count, describe, printable
 
 _SHORT_FRAMES = 8
 _WRAPPER_WIDTH = 200
+_PLUMBING = ("torch/", "executorch/exir/pass_base.py", "executorch/exir/pass_manager.py")
 _CAUSE = "\n\nThe above exception was the direct cause of the following exception:\n\n"
 _CONTEXT = "\n\nDuring handling of the above exception, another exception occurred:\n\n"
 _FRAME = re.compile(r'  File "(.*)", line \d+.*\n(?:(?:    |  \[Previous line).*\n)*')
@@ -55,7 +56,7 @@ def _split(traceback: str) -> tuple[list[re.Match[str]], str]:
 
 
 def _is_plumbing(file: str) -> bool:
-    """Frames of torch, of Python's own library and of generated code lie between those of the backend."""
-    if file.startswith("<") or package_path(file).startswith("torch/"):
+    """Frames of torch, pass managers, Python's own library and generated code lie between those of the backend."""
+    if file.startswith("<") or package_path(file).startswith(_PLUMBING):
         return True
     return Path(file).is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in file
