@@ -59,7 +59,7 @@ def render(left: Sequence[LeftOnCpu]) -> str:
         return ""
     modules: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for entry in left:
-        modules[entry.reason][entry.op].append(entry.module or "(model)")
+        modules[entry.reason][entry.op].append(_module_label(entry.module))
     lines = [f"Left on the CPU: {len(left)} operator{'s' if len(left) > 1 else ''}."]
     for reason, _ in Counter(entry.reason for entry in left).most_common(_MAX_REASONS):
         ops = sorted(modules[reason].items(), key=lambda item: -len(item[1]))
@@ -69,6 +69,11 @@ def render(left: Sequence[LeftOnCpu]) -> str:
     if len(modules) > _MAX_REASONS:
         lines.append(f"  and {len(modules) - _MAX_REASONS} more reasons, which --json lists")
     return "\n".join(lines)
+
+
+def _module_label(path: str) -> str:
+    """The children of a Sequential have only numbers, and "in 2" would not read as a module."""
+    return f"(model).{path}" if path.isdigit() else path or "(model)"
 
 
 def _describe(op: str, modules: list[str]) -> str:

@@ -60,10 +60,13 @@ class Rounding:
 
 
 class SwitchableGraph:
-    """`converted` must still hold its float weights. `original` names its nodes from before it was converted."""
+    """`converted` must still hold its float weights, and `original` names its nodes from before it was converted.
 
-    def __init__(self, converted: fx.GraphModule, original: Set[str]) -> None:
-        self.module = converted
+    `written` has the positions of the inputs that the model writes to.
+    """
+
+    def __init__(self, converted: fx.GraphModule, original: Set[str], written: Sequence[int]) -> None:
+        self.module, self._written = converted, written
         self.outputs: dict[str, Rounding] = {}  # by node
         self.inputs: dict[str, dict[str, Rounding]] = {}  # by node, and then by the node that feeds it
         self.rounded_weights: dict[fx.Node, torch.Tensor] = {}  # by quantize node, since they never change
@@ -100,12 +103,14 @@ class SwitchableGraph:
     def run(
         self, samples: Sequence[Sequence[Any]], in_float: Set[str], watch: Watcher | None = None
     ) -> list[list[Any]]:
-        """The flat outputs for each flat sample, with the named nodes left in float."""
-        running = _Run(self, in_float, watch)
-        with torch.no_grad():
-            return [
-                fresh(pytree.tree_leaves(running.run(*fresh(list(s)), enable_io_processing=False))) for s in samples
-            ]
+        """For each flat sample, the flat outputs and then the written inputs, with the named nodes left in float."""
+        running, rows = _Run(self, in_float, watch), []
+        for sample in samples:
+            inputs = fresh(list(sample))
+            with torch.no_grad():
+                outputs = pytree.tree_leaves(running.run(*inputs, enable_io_processing=False))
+            rows.append(fresh([*outputs, *(inputs[at] for at in self._written)]))
+        return rows
 
 
 def _rounds(spec: Any) -> bool:

@@ -26,8 +26,7 @@ _FLOAT_DB = 60.0  # a model in float that is further than this from itself has b
 
 def worst_snr(actual: Sequence[Sequence[Any]], expected: Sequence[Sequence[Any]]) -> float:
     """The SNR of the worst float output over all samples, or of the worst tensor if none is a float."""
-    # After its outputs, `expected` may hold the inputs that the model wrote to.
-    tensors = [at for at, value in enumerate(expected[0][: len(actual[0])]) if isinstance(value, torch.Tensor)]
+    tensors = [at for at, value in enumerate(expected[0]) if isinstance(value, torch.Tensor)]
     figures = []
     for at in [at for at in tensors if is_float(expected[0][at])] or tensors:
         # Pooling skips what is not finite, which would hide a NaN that quantizing made.
@@ -43,7 +42,7 @@ def rank(trial: Trial, target_db: float, progress: Callable[[str], None]) -> tup
         note = f"There is no ranking of layers: {trial.flow.name} does not give its quantizer to prepare_pt2e."
         return LayerReport(target_db=target_db, note=note), []
     samples, expected = trial.reference.samples[:_MAX_SAMPLES], trial.reference.native[:_MAX_SAMPLES]
-    model = _Model(SwitchableGraph(converted, original), samples, expected)
+    model = _Model(SwitchableGraph(converted, original, trial.reference.written_inputs), samples, expected)
     if not model.groups:
         where = "outside branches and loops" if qdq.quantized_nodes(model.switchable.graph) else "in this model"
         note = f"There is no ranking of layers: the quantizer rounded nothing {where}."

@@ -142,6 +142,16 @@ def test_a_model_that_meets_the_target_gets_a_ranking_and_no_advice(pool, job):
     assert sorted(layer.module for layer in report.layers) == ["0", "2"] and report.float_layers is None
 
 
+def test_an_input_that_the_model_writes_to_counts_as_an_output(pool, job):
+    class Writing(Scaled):
+        def forward(self, x):
+            x.copy_(super().forward(x.tanh()))
+            return torch.ones(1)
+
+    report = layers.explain_layers(pool, job(XNNPACK, Writing))
+    assert report.snr_db < 10 and report.float_layers.reached
+
+
 def test_scales_that_are_chosen_at_run_time_are_estimated_too(pool, job):
     found = layers.explain_layers(pool, job("xnnpack_dynamic_int8_per_channel", stack), target_db=43).float_layers
     (layer,) = found.layers
