@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import importlib.util
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from etsuite.flow.definition import Limit, TestFlow
-
-if TYPE_CHECKING:
-    from etsuite.pipeline.trial import Trial
+from etsuite.flow.products import Split
 
 # For OpenVINO and NNCF. Releases from before the opt-out variable stay silent only when they believe they are in CI.
 NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1", "CI": "true"}
@@ -32,7 +30,7 @@ def warm_up(flow: TestFlow) -> None:
 
 
 def static_shapes_only(reason: str) -> Limit:
-    return Limit(reason, lambda trial: "dynamic" in trial.result.tags)
+    return Limit(reason, lambda trial: "dynamic" in trial.traits.tags)
 
 
 def executorch_path(relative: str) -> Path | None:
@@ -42,14 +40,12 @@ def executorch_path(relative: str) -> Path | None:
     return next((path for root in roots or () if (path := Path(root, relative)).exists()), None)
 
 
-def credit_own_kernels(trial: Trial) -> None:
+def split_by_kernels(edge: Any) -> Split:
     """For a backend that rewrites operators to its own instead of delegating: it acted if one of those computes."""
+    from etsuite.oracle.nodes import operators_of
     from etsuite.oracle.replay import op_name
-    from etsuite.pipeline import operators
 
-    program = trial.edge.exported_program()
-    nodes = operators.computing(operators.nodes_of(program.graph, program.graph_module))
+    nodes = operators_of(edge.exported_program().graph_module)
     left = [node for node in nodes if op_name(node).startswith(_EXECUTORCH_KERNELS)]
     taken = [node for node in nodes if node not in left]
-    trial.acted = bool(taken)
-    trial.result.credited = operators.credited(trial.result.about, taken, left)
+    return Split(taken, left, acted=bool(taken))

@@ -1,18 +1,21 @@
 """Our stages, carried out by the `Tester` of one of ExecuTorch's own flows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from executorch.backends.test.harness.stages import Serialize, Stage, StageType
 from torch.utils import _pytree as pytree
 
+from etsuite.cases.case import Inputs, Subject
 from etsuite.flow.definition import Runner
+from etsuite.flow.products import Lowering, Split
 from etsuite.flow.runners import HostRuntime
-from etsuite.flows._common import credit_own_kernels
-from etsuite.oracle.replay import fresh
+from etsuite.flow.trial import Stop, Trial
+from etsuite.flows._common import split_by_kernels
+from etsuite.oracle.nodes import count
+from etsuite.oracle.replay import with_same_strides
 from etsuite.pipeline import stages
-from etsuite.pipeline.trial import Stop, Trial
 from etsuite.reports.record import Evidence
 
 
@@ -21,13 +24,11 @@ class Harness:
 
     def __init__(self, flow: Any, trial: Trial) -> None:
         self._flow, self._trial = flow, trial
-        self._tester = flow.tester_factory(trial.subject.module, fresh(trial.subject.samples[0]))
-        # A tester may change the layout of its inputs, and its program then expects that one.
-        self._examples = pytree.tree_leaves(self._tester.example_inputs)
+        self._tester = flow.tester_factory(trial.subject.module, with_same_strides(trial.subject.samples[0]))
 
     def quantize(self) -> None:
         trial, tester = self._trial, self._tester
-        calibration = [self._laid_out(sample) for sample in trial.subject.calibration or trial.subject.samples]
+        calibration = with_same_strides(list(trial.subject.calibration or trial.subject.samples))
         run_stage = tester._run_stage
 
         # Left alone, a stage calibrates on the first sample only, and clips the others. A tester that makes its
@@ -50,20 +51,19 @@ class Harness:
 
     def export(self) -> None:
         trial, tester = self._trial, self._tester
-        trial.reference.samples = [self._laid_out(sample) for sample in trial.reference.samples]
         tester.export(tester._get_default_stage(StageType.EXPORT, dynamic_shapes=trial.subject.dynamic_shapes))
         trial.program = tester.get_artifact()
 
     def lower(self) -> None:
         trial = self._trial
         self._tester.to_edge_transform_and_lower()
-        trial.edge = _Edge(self._tester)
+        edge = _Edge(self._tester)
         if self._flow.is_delegated:
-            return
-        if self._flow.quantize:  # quantized, yet no delegate: it has kernels of its own
-            credit_own_kernels(trial)
+            trial.lowering = Lowering(edge)
+        elif self._flow.quantize:  # quantized, yet no delegate: it has kernels of its own
+            trial.lowering = Lowering(edge, split_by_kernels(edge))
         else:
-            trial.acted, trial.result.credited = True, list(trial.result.about)
+            trial.lowering = Lowering(edge, Split(taken=[], left=[], acted=True))
 
     def serialize(self) -> None:
         stages.serialize(self._trial)
@@ -75,13 +75,24 @@ class Harness:
         on_host = type(stage).run_artifact is Serialize.run_artifact
         return HostRuntime() if on_host else _StageRunner(stage)
 
-    def _laid_out(self, sample: Sequence[Any]) -> Any:
-        def like(value: Any, example: Any) -> Any:
-            same_shape = hasattr(value, "shape") and value.shape == example.shape
-            return example.new_empty_strided(example.shape, example.stride()).copy_(value) if same_shape else value
 
+def adapt_inputs(flow: Any, subject: Subject) -> Subject:
+    """A tester may change the layout of its inputs, and its program then expects that one."""
+    examples = pytree.tree_leaves(
+        flow.tester_factory(subject.module, with_same_strides(subject.samples[0])).example_inputs
+    )
+
+    def like(value: Any, example: Any) -> Any:
+        differs = hasattr(value, "shape") and value.shape == example.shape and value.stride() != example.stride()
+        return example.new_empty_strided(example.shape, example.stride()).copy_(value) if differs else value
+
+    def laid_out(sample: Inputs) -> Inputs:
         leaves, structure = pytree.tree_flatten(sample)
-        return pytree.tree_unflatten([like(*pair) for pair in zip(leaves, self._examples, strict=True)], structure)
+        return pytree.tree_unflatten(list(map(like, leaves, examples)), structure)
+
+    return replace(
+        subject, samples=[*map(laid_out, subject.samples)], calibration=[*map(laid_out, subject.calibration)]
+    )
 
 
 class _Edge:
@@ -121,5 +132,5 @@ class _StageRunner:
             trial.result.evidence = "none"
             raise Stop("lowered", "ExecuTorch's Arm test runner is not built") from error
         if self.evidence == "reference":
-            trial.result.eager_ops = list(trial.result.cpu_ops)
+            trial.result.eager_ops = list(count(trial.require_lowering().on_cpu))
         return [pytree.tree_leaves(values) for values in outputs]

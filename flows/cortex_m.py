@@ -8,18 +8,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from etsuite.flow.definition import TestFlow, needs_module
-from etsuite.flows import _recipes
-from etsuite.flows._common import (
-    credit_own_kernels,
-    install_extra,
-    shipped_expectations,
-    static_shapes_only,
-    warm_up,
-)
+from etsuite.flow.products import Lowering
+from etsuite.flow.runners import list_eager_ops
+from etsuite.flow.trial import Trial
+from etsuite.flows._common import install_extra, shipped_expectations, split_by_kernels, static_shapes_only, warm_up
 from etsuite.reports.record import Evidence
+from etsuite.steps.running import run_graph
 
 if TYPE_CHECKING:
-    from etsuite.pipeline.trial import Trial
+    from etsuite.cases.case import Subject
 
 _NHWC_ONLY = ("conv", "pool")  # in an operator's name
 
@@ -27,14 +24,14 @@ _NHWC_ONLY = ("conv", "pool")  # in an operator's name
 @dataclasses.dataclass(frozen=True)
 class PythonOperators:
     evidence: Evidence = "reference"
+    step = staticmethod(run_graph)
 
     def unavailable(self, trial: Trial) -> str | None:
         return "the Python operators cannot run a delegate" if trial.delegates else None
 
     def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
-        from etsuite.pipeline.reference_runner import run_in_eager
-
-        return run_in_eager(trial, samples, call_delegate=lambda delegate, inputs: ())
+        list_eager_ops(trial)
+        return run_graph(trial.lowered, samples)
 
 
 def _quantizer() -> Any:
@@ -43,53 +40,58 @@ def _quantizer() -> Any:
     return CortexMQuantizer()
 
 
-def _quantize(trial: Trial) -> None:
-    from etsuite.pipeline import stages
-
-    if any(kind in name for name in trial.result.ops for kind in _NHWC_ONLY):
-        # A model that cannot take that layout, say for a `view`, keeps its own, and the backend takes less of it.
-        with contextlib.suppress(RuntimeError, ValueError):
-            _feed_channels_last(trial)
-    stages.quantize(trial)
-
-
-def _feed_channels_last(trial: Trial) -> None:
-    """The backend leaves convolution and pooling alone in any other layout. The values, and so the reference, stay."""
+def _as_channels_last(subject: Subject) -> Subject:
+    """The backend leaves convolution and pooling alone in any other layout."""
     import torch
     from torch.utils import _pytree as pytree
 
-    from etsuite.pipeline.stages import export_module
+    from etsuite.pipeline.samples import restoring_buffers, run_eager
 
     def convert(samples: Any) -> Any:
         return pytree.tree_map_only(
             torch.Tensor, lambda t: t.contiguous(memory_format=torch.channels_last) if t.dim() == 4 else t, samples
         )
 
-    given = trial.subject
-    trial.subject = dataclasses.replace(given, samples=convert(given.samples), calibration=convert(given.calibration))
-    try:
-        trial.float_program = export_module(trial, given.module)
-    except Exception:
-        trial.subject = given
-        raise
-    trial.reference.samples = convert(trial.reference.samples)
+    called: list[str] = []
+
+    class Listing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            called.append(getattr(func, "__name__", ""))
+            return func(*args, **(kwargs or {}))
+
+    adapted = dataclasses.replace(subject, samples=convert(subject.samples), calibration=convert(subject.calibration))
+    # A model that cannot take that layout, say for a `view`, keeps its own, and the backend takes less of it.
+    with contextlib.suppress(Exception), restoring_buffers(subject.module), Listing():
+        run_eager(subject.module, adapted.samples[:1])
+        if any(kind in name for name in called for kind in _NHWC_ONLY):
+            return adapted
+    return subject
 
 
-def _lower(trial: Trial) -> None:
+def rewrite_operators(program: Any) -> Any:
+    """The lower step. A program in which only quantize and dequantize were rewritten does not count."""
     from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
     from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
     from executorch.exir import EdgeProgramManager, to_edge
 
     config = cortex_m_edge_compile_config()
-    program = CortexMPassManager(to_edge(trial.program, compile_config=config).exported_program()).transform()
-    trial.edge = EdgeProgramManager(program, compile_config=config)
-    credit_own_kernels(trial)
-    if not trial.acted:
-        use_portable_conversions(trial.edge.exported_program().graph_module)
+    program = CortexMPassManager(to_edge(program, compile_config=config).exported_program()).transform()
+    edge = EdgeProgramManager(program, compile_config=config)
+    module = edge.exported_program().graph_module
+    graphs = [child.graph for child in module.modules() if hasattr(child, "graph")]
+    names = [getattr(node.target, "__name__", "") for graph in graphs for node in graph.nodes]
+    if not any(name.startswith("cortex_m.") and "quantize_per_tensor" not in name for name in names):
+        use_portable_conversions(module)
+    return edge
+
+
+def _lower(trial: Trial) -> None:
+    edge = trial.flow.call_step("lower", program=trial.program, workdir=trial.workdir)
+    trial.lowering = Lowering(edge, split_by_kernels(edge))
 
 
 def use_portable_conversions(module: Any) -> None:
-    """With only its quantize and dequantize to its name the backend took nothing, and the .pte can run on the host."""
+    """Put ExecuTorch's quantize and dequantize in the place of the backend's, so that the .pte runs on the host."""
     from executorch.exir.dialects._ops import ops
 
     for name in ("quantize_per_tensor", "dequantize_per_tensor"):
@@ -104,11 +106,12 @@ FLOWS = [
         "cortex_m",
         backend="cortex_m",
         quantizer=_quantizer,
-        stages={"quantize": _quantize, "lower": _lower},
+        adapt_inputs=_as_channels_last,
+        steps={"lower": rewrite_operators},
+        stages={"lower": _lower},
         runner=PythonOperators(),
         limits=[static_shapes_only("Cortex-M lowers for one fixed shape")],
         requires=[needs_module("tosa_serializer", install_extra("arm"))],  # it borrows passes from Arm's backend
-        recipe=_recipes.cortex_m,
         preload=warm_up,
         expectations=shipped_expectations("cortex_m"),
         description="int8 CMSIS-NN operators for Cortex-M55, run as their Python models",

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from etsuite.flow.definition import LogPatterns, TestFlow, needs_module
-from etsuite.flows import _recipes
 from etsuite.flows._common import NO_TELEMETRY, install_extra, shipped_expectations, warm_up
-
-if TYPE_CHECKING:
-    from etsuite.pipeline.trial import Trial
+from etsuite.steps.quantizing import quantize_module
 
 
 def _partitioner() -> Any:
@@ -37,18 +34,6 @@ def _quantizer(reduce_range: bool) -> Any:
     return WithSevenBitWeights() if reduce_range else OpenVINOQuantizer()
 
 
-def _quantize(trial: Trial) -> None:
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-
-    from etsuite.pipeline.stages import calibrate, float_module
-
-    assert trial.flow.quantizer is not None
-    prepared = prepare_pt2e(float_module(trial), trial.flow.quantizer())
-    calibrate(trial, prepared)
-    # OpenVINO recognizes a quantized weight only by the quantize and dequantize pair behind it.
-    trial.quantized_module = convert_pt2e(prepared, fold_quantize=False)
-
-
 def openvino_flow(name: str, *, quantize: bool = False, reduce_range: bool = False, **options: Any) -> TestFlow:
     """`options` are those of `TestFlow`.
 
@@ -66,8 +51,8 @@ def openvino_flow(name: str, *, quantize: bool = False, reduce_range: bool = Fal
     if quantize:
         defaults |= {
             "quantizer": partial(_quantizer, reduce_range),
-            "stages": {"quantize": _quantize},
-            "recipe": _recipes.openvino_int8,
+            # OpenVINO recognizes a quantized weight only by the quantize and dequantize pair behind it.
+            "steps": {"quantize": partial(quantize_module, fold_quantize=False)},
         }
     return TestFlow(name, backend="openvino", **(defaults | options))
 

@@ -16,6 +16,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from etsuite.cases.case import Subject
 from etsuite.flow.definition import Limit, LogPatterns, TestFlow
 from etsuite.flow.registry import UsageError, suggest
 from etsuite.flows._common import NO_TELEMETRY, executorch_path, static_shapes_only
@@ -23,7 +24,7 @@ from etsuite.flows.arm import LOG_PATTERNS
 from etsuite.reports.record import Evidence
 
 if TYPE_CHECKING:
-    from etsuite.pipeline.trial import Trial
+    from etsuite.flow.trial import Trial
 
 _PACKAGE = "executorch.backends.test.suite.flows"
 _NAME_PREFIXES = {"qualcomm": "qnn"}  # elsewhere, a flow's name starts with its module's
@@ -122,6 +123,7 @@ def _adapt(facts: _Facts, load: Callable[[], Any], name: str | None, options: di
     defaults: dict[str, Any] = {
         "backend": f"upstream:{facts.backend}",
         "stages": {"build": partial(_build, facts.skips)} | {stage: partial(_stage, stage, load) for stage in names},
+        "adapt_inputs": partial(_adapt_inputs, load),
         "runner": _TesterRunner(),
         "limits": limits,
         "known_failures": {text: f"ExecuTorch's flow expects {text!r} to fail" for text in facts.xfails},
@@ -135,13 +137,19 @@ def _adapt(facts: _Facts, load: Callable[[], Any], name: str | None, options: di
 
 
 def _build(skips: dict[str, str], trial: Trial) -> None:
+    from etsuite.flow.trial import Stop
     from etsuite.pipeline import stages
-    from etsuite.pipeline.trial import Stop
 
     for text, reason in skips.items():
         if text in trial.case.id:
             raise Stop("unsupported", reason)
     stages.build(trial)
+
+
+def _adapt_inputs(load: Callable[[], Any], subject: Subject) -> Subject:
+    from etsuite.flows._upstream_stages import adapt_inputs
+
+    return adapt_inputs(load(), subject)
 
 
 def _stage(name: str, load: Callable[[], Any], trial: Trial) -> None:

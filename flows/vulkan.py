@@ -11,7 +11,7 @@ from etsuite.flow.runners import HostRuntime
 from etsuite.flows._common import shipped_expectations, warm_up
 
 if TYPE_CHECKING:
-    from etsuite.pipeline.trial import Trial
+    from etsuite.flow.trial import Trial
 
 WEBGPU_VARIABLE = "ETSUITE_WEBGPU_RUNTIME"
 

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from etsuite.flow.definition import TestFlow
-from etsuite.flows import _recipes
 from etsuite.flows._common import shipped_expectations, warm_up
 from etsuite.flows._xnnpack_dialect import dialect
-
-if TYPE_CHECKING:
-    from etsuite.pipeline.trial import Trial
 
 
 def _partitioner() -> Any:
@@ -28,11 +24,10 @@ def int8_quantizer(*, per_channel: bool = True, dynamic: bool = False) -> Any:
     return xnnpack.XNNPACKQuantizer().set_global(config)
 
 
-def _quantize_int4(trial: Trial) -> None:
+def _quantize_int4(module: Any) -> Any:
     from etsuite.flows._int4 import quantize_linears
-    from etsuite.pipeline.stages import float_module
 
-    trial.quantized_module = quantize_linears(float_module(trial), group_size=32)
+    return quantize_linears(module, group_size=32)
 
 
 def xnnpack_flow(name: str, *, quantizer: Callable[[], Any] | None = None, **options: Any) -> TestFlow:
@@ -68,8 +63,7 @@ FLOWS = [
     ),
     xnnpack_flow(
         "xnnpack_dynamic_int8_int4_weights",
-        stages={"quantize": _quantize_int4},
-        recipe=_recipes.int4_weights,
+        steps={"quantize": _quantize_int4},
         description="linear layers with 4-bit weights in groups of 32, activations quantized at run time",
     ),
 ]

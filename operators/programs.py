@@ -141,11 +141,11 @@ def _quantized_linear(x: Tensor, integers: Tensor) -> Tensor:
     return _rounded(F.linear(x, matrix), 0.08)
 
 
-def _weight_normed(*args: int) -> nn.Module:
+def _weight_normed(*args: Any) -> nn.Module:
     return nn.utils.parametrizations.weight_norm(nn.Conv1d(*args))
 
 
-def _exported(*args: int) -> nn.Module:
+def _exported(*args: Any) -> nn.Module:
     module = torch.export.export(nn.Linear(*args), (torch.zeros(3, args[0]),)).module(check_guards=False)
     return torch.fx.GraphModule(module, module.graph)  # which, unlike the exported one, has an eval mode
 

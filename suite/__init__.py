@@ -1,29 +1,32 @@
-"""A pluggable test suite for ExecuTorch backends.
+"""A pluggable test suite for ExecuTorch backends. docs/api.md lists these names.
 
-Exports are lazy: the pytest plugin loads into every pytest run, and must not bring torch with it.
-`etsuite run` imports this package before pytest does, hence PYTEST_DONT_REWRITE.
+The imports below are for readers and type checkers. At run time each is made on first use, since the pytest plugin
+loads into every pytest run, and must not bring torch with it. `etsuite run` imports this package before pytest does,
+hence PYTEST_DONT_REWRITE.
 """
 
-from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
-_MODULES = {
-    "cases.case": ("Case", "Cases", "Subject", "Unavailable"),
-    "flow.definition": ("Limit", "Requirement", "Runner", "TestFlow", "needs_module"),
-    "flow.command": ("CommandRunner",),
-    "flow.passes": ("pass_flow",),
-    "pipeline.reference_runner": ("run_in_eager",),
-    "flow.runners": ("HostRuntime",),
-    "pipeline.trial": ("Stop", "Trial"),
-    "reports.record": ("Result",),
-}
-_EXPORTS = {name: module for module, names in _MODULES.items() for name in names}
-__all__ = sorted([*_EXPORTS, "checks"])
+from etsuite._lazy import lazy_exports
 
+if TYPE_CHECKING:
+    from etsuite.cases.case import Case, Cases, Subject, Unavailable
+    from etsuite.flow.command import Call, CommandRunner
+    from etsuite.flow.definition import Limit, LogPatterns, Requirement, Runner, Stage, TestFlow, needs_module
+    from etsuite.flow.passes import pass_flow
+    from etsuite.flow.products import Lowering, Split
+    from etsuite.flow.runners import HostRuntime, run_in_eager
+    from etsuite.flow.trial import Stop, Trial
+    from etsuite.pipeline import checks
+    from etsuite.pipeline.editing import Pipeline
+    from etsuite.pipeline.stages import calibrate, float_module, lower_with
+    from etsuite.plugin.fixture import TestRunner
+    from etsuite.reports.record import Culprit, Result
+else:
+    __getattr__ = lazy_exports(__name__)
 
-def __getattr__(name: str) -> Any:
-    if name == "checks":
-        return import_module(f"{__name__}.pipeline.checks")
-    if name not in _EXPORTS:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+__all__ = [
+    "Call", "Case", "Cases", "CommandRunner", "Culprit", "HostRuntime", "Limit", "LogPatterns", "Lowering", "Pipeline",
+    "Requirement", "Result", "Runner", "Split", "Stage", "Stop", "Subject", "TestFlow", "TestRunner", "Trial",
+    "Unavailable", "calibrate", "checks", "float_module", "lower_with", "needs_module", "pass_flow", "run_in_eager",
+]  # fmt: skip

@@ -5,10 +5,9 @@ from functools import partial
 from typing import Any
 
 from etsuite.flow.definition import LogPatterns, TestFlow, needs_module
-from etsuite.flows import _recipes
 from etsuite.flows._common import install_extra, shipped_expectations, static_shapes_only, warm_up
 from etsuite.flows.arm import corstone, intended, specs, vgf
-from etsuite.flows.arm.lowering import lower
+from etsuite.flows.arm.lowering import lower, lower_for_arm
 from etsuite.flows.arm.runner import ArmRunner
 
 LOG_PATTERNS = LogPatterns(
@@ -41,13 +40,13 @@ def arm_flow(
     """`compile_spec` makes a Tosa-, EthosU- or VgfCompileSpec. `options` are those of `TestFlow`."""
     defaults: dict[str, Any] = {
         "runner": ArmRunner(),
+        "steps": {"lower": lower_for_arm},
         "stages": {"lower": lower},
         "limits": [static_shapes_only("TOSA 1.0 has static shapes only")],
         "output_dtypes": intended.OUTPUT_DTYPES if quantize else {},
         "intended_rewrites": intended.REWRITES,
         "requires": [_TOSA_TOOLS],
         "log_patterns": LOG_PATTERNS,
-        "recipe": _recipes.arm,
         "dialect": _dialect,
         "preload": warm_up,
         "expectations": shipped_expectations(name),

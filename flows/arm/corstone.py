@@ -65,7 +65,7 @@ class Corstone:
         ]
 
     def command(self, call: Call) -> list[str]:
-        from etsuite.pipeline.trial import Stop
+        from etsuite.flow.trial import Stop
 
         inputs = "".join(f" -i {path.name}" for path in call.inputs)
         line = f"executor_runner -m {call.program.name} -o {call.output.name}{inputs}"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from etsuite.flow.definition import Limit
 
 if TYPE_CHECKING:
-    from etsuite.pipeline.trial import Trial
+    from etsuite.flow.trial import Trial
 
 OUTPUT_DTYPES = {"int64": "int32"}  # TOSA has no int64
 

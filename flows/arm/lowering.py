@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import csv
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from etsuite.pipeline.trial import Trial
+from etsuite.flow.products import Lowering
+from etsuite.flow.trial import Stop, Trial
+from etsuite.steps.lowering import lower_program
 
 ETHOS_U = "EthosUBackend"
 _FOLDER_KEY = "debug_artifact_path"
@@ -16,27 +17,27 @@ _KIB = 1024
 
 
 def lower(trial: Trial) -> None:
-    from etsuite.pipeline.stages import lower_with
-
-    assert trial.flow.partitioner is not None
-    partitioner = trial.flow.partitioner()
-    if partitioner.delegation_spec.backend_id != ETHOS_U:
-        lower_with(trial, partitioner)
-        return
-    _dump_each_partition_apart(partitioner)
-    # The folder's name ends up in the program. A relative one keeps the program's bytes the same in every run.
     try:
-        with contextlib.chdir(trial.workdir):
-            lower_with(trial, partitioner)
+        trial.lowering = Lowering(trial.flow.call_step("lower", program=trial.program, workdir=trial.workdir))
     finally:
         trial.result.metrics.update(_estimates(trial.workdir))
-        _require_room(trial.workdir, getattr(partitioner, "max_scratch_size", None))
+
+
+def lower_for_arm(program: Any, partitioner: Any, passes: Any, compile_config: Any, workdir: Path) -> Any:
+    """The lower step. For Ethos-U it leaves Vela's files in `workdir`."""
+    if getattr(getattr(partitioner, "delegation_spec", None), "backend_id", "") != ETHOS_U:
+        return lower_program(program, partitioner, passes, compile_config)
+    _dump_each_partition_apart(partitioner)
+    try:
+        # The folder's name ends up in the program. A relative one keeps the program's bytes the same in every run.
+        with contextlib.chdir(workdir):
+            return lower_program(program, partitioner, passes, compile_config)
+    finally:
+        _require_room(workdir, getattr(partitioner, "max_scratch_size", None))
 
 
 def _require_room(workdir: Path, room: int | None) -> None:
     """Vela only warns of a model that does not fit. That is no fault of the backend, and no pass either."""
-    from etsuite.pipeline.trial import Stop
-
     needed = max((_sizes(folder)[0] for folder in _compiled(workdir)), default=0)
     if room and needed > room:
         message = f"the model needs {needed:,} bytes for its activations, and the board's runner has {room:,}"
@@ -64,11 +65,15 @@ def _dump_each_partition_apart(partitioner: Any) -> None:
 
 
 def tosa_graph(trial: Trial, delegate: Any) -> bytes:
+    return read_tosa_graph(trial.workdir, delegate)
+
+
+def read_tosa_graph(workdir: Path, delegate: Any) -> bytes:
     """The TOSA flatbuffer of a delegate: its own bytes, or for Ethos-U the very file that Vela read."""
     if delegate.backend_id != ETHOS_U:
         return bytes(delegate.processed_bytes)
     folder = next(option.value.decode() for option in delegate.compile_specs if option.key == _FOLDER_KEY)
-    return (trial.workdir / folder / "out.tosa").read_bytes()
+    return (workdir / folder / "out.tosa").read_bytes()
 
 
 def _compiled(workdir: Path) -> list[Path]:

@@ -5,30 +5,42 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
-from etsuite.flows.arm.lowering import ETHOS_U, tosa_graph
+from etsuite.flow.runners import list_eager_ops
+from etsuite.flows.arm.lowering import ETHOS_U, read_tosa_graph
 from etsuite.reports.record import Evidence
+from etsuite.steps.running import run_graph
 
 if TYPE_CHECKING:
     import torch
 
-    from etsuite.pipeline.trial import Trial
+    from etsuite.flow.trial import Trial
+
+
+def run_on_reference_model(program: Any, samples: Sequence[Sequence[Any]], workdir: Path) -> list[list[Any]]:
+    def call_delegate(delegate: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        arrays = run_reference_model(read_tosa_graph(workdir, delegate), inputs)
+        nodes = delegate.original_module.graph.output_node().args[0]
+        return [_to_tensor(array, node.meta["val"]) for array, node in zip(arrays, nodes, strict=True)]
+
+    return run_graph(program, samples, call_delegate)
 
 
 @dataclass(frozen=True)
 class ArmRunner:
     evidence: Evidence = "reference"
+    step = staticmethod(run_on_reference_model)
 
     def unavailable(self, trial: Trial) -> str | None:
         others = {delegate.backend_id for delegate in trial.delegates} - {"TOSABackend", ETHOS_U}
         return f"the TOSA reference model cannot run {', '.join(sorted(others))}" if others else None
 
     def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
-        from etsuite.pipeline.reference_runner import run_in_eager
-
-        return run_in_eager(trial, samples, lambda delegate, inputs: _run_delegate(trial, delegate, inputs))
+        list_eager_ops(trial)
+        return run_on_reference_model(trial.lowered, samples, trial.workdir)
 
 
 def run_reference_model(graph: bytes, inputs: Sequence[Any]) -> list[Any]:
@@ -45,12 +57,6 @@ def run_reference_model(graph: bytes, inputs: Sequence[Any]) -> list[Any]:
     if status != model.GraphStatus.TOSA_VALID:
         raise RuntimeError(f"the TOSA reference model rejects the graph: {status.name}")
     return list(arrays)
-
-
-def _run_delegate(trial: Trial, delegate: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
-    arrays = run_reference_model(tosa_graph(trial, delegate), inputs)
-    nodes = delegate.original_module.graph.output_node().args[0]
-    return [_to_tensor(array, node.meta["val"]) for array, node in zip(arrays, nodes, strict=True)]
 
 
 def _to_array(value: Any) -> Any:

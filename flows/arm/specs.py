@@ -6,20 +6,12 @@ from importlib import import_module
 from typing import Any
 
 _SRAM_POOL, _DRAM_POOL = 2 * 2**20, 64 * 2**20  # bytes that the runner has for a delegate's activations
-# compile spec class -> (package, partitioner class, quantizer class)
-_KINDS = {
-    "EthosUCompileSpec": ("ethosu", "EthosUPartitioner", "EthosUQuantizer"),
-    "VgfCompileSpec": ("vgf", "VgfPartitioner", "VgfQuantizer"),
-    "TosaCompileSpec": ("tosa.partitioner", "TOSAPartitioner", "TOSAQuantizer"),
-}
-
-
-def _arm(module: str) -> Any:
-    return import_module(f"executorch.backends.arm.{module}")
 
 
 def tosa(version: str) -> Any:
-    return _arm("tosa.compile_spec").TosaCompileSpec(version)
+    from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
+
+    return TosaCompileSpec(version)
 
 
 def ethos_u(target: str, *, memory_mode: str | None = None, system_config: str | None = None) -> Any:
@@ -36,27 +28,32 @@ def ethos_u(target: str, *, memory_mode: str | None = None, system_config: str |
 
 
 def vgf(version: str) -> Any:
-    return _arm("vgf").VgfCompileSpec(version)
+    from executorch.backends.arm.vgf import VgfCompileSpec
+
+    return VgfCompileSpec(version)
 
 
-def _kind(spec: Any) -> tuple[str, str, str]:
+def _kind(spec: Any) -> tuple[str, str]:
+    """The package of the partitioner for this spec, and how the names of that and of the quantizer start."""
+    kinds = {"EthosUCompileSpec": ("ethosu", "EthosU"), "VgfCompileSpec": ("vgf", "Vgf")}
+    kinds["TosaCompileSpec"] = ("tosa.partitioner", "TOSA")
     for cls in type(spec).__mro__:
-        if cls.__name__ in _KINDS:
-            return _KINDS[cls.__name__]
-    raise TypeError(f"compile_spec made a {type(spec).__name__}; expected one of {', '.join(_KINDS)}")
+        if cls.__name__ in kinds:
+            return kinds[cls.__name__]
+    raise TypeError(f"compile_spec made a {type(spec).__name__}; expected one of {', '.join(kinds)}")
 
 
 def partitioner(compile_spec: Callable[[], Any]) -> Any:
     spec = compile_spec()
-    package, name, _ = _kind(spec)
-    made = getattr(_arm(package), name)(spec)
+    package, prefix = _kind(spec)
+    made = getattr(import_module(f"executorch.backends.arm.{package}"), f"{prefix}Partitioner")(spec)
     made.max_scratch_size = getattr(spec, "max_scratch_size", None)  # executorch 1.5 does not pass it on
     return made
 
 
 def quantizer(compile_spec: Callable[[], Any], per_channel: bool, symmetric_io: bool) -> Any:
-    spec, arm = compile_spec(), _arm("quantizer")
-    made = getattr(arm, _kind(spec)[2])(spec)
+    spec, arm = compile_spec(), import_module("executorch.backends.arm.quantizer")
+    made = getattr(arm, f"{_kind(spec)[1]}Quantizer")(spec)
     config = arm.get_symmetric_quantization_config(is_per_channel=per_channel)
     made.set_global(config)
     if symmetric_io:

@@ -16,7 +16,7 @@ from etsuite.flows._common import install_extra
 from etsuite.reports.record import Evidence
 
 if TYPE_CHECKING:
-    from etsuite.pipeline.trial import Trial
+    from etsuite.flow.trial import Trial
 
 # Debian 12's own lavapipe is too old to create a device.
 _PREFIX = Path(os.environ.get("ETSUITE_VULKAN_PREFIX") or Path(sys.prefix, "vulkan"))

@@ -1,24 +1,24 @@
 """Cases, and the vocabulary that declares them. docs/cases.md is its manual.
 
-Exports are lazy, since the pytest plugin imports `case` and must not bring torch with it.
+At run time each name is imported on first use, since the pytest plugin imports `case` and must not bring torch with it.
 """
 
-from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
-_MODULES = {
-    "case": ("ZERO_OUTPUT", "Case", "Cases", "Subject", "Unavailable"),
-    "calls": ("call",),
-    "declare": ("Axis", "cases"),
-    "operands": ("constant", "dynamic", "index", "layer", "mask", "scalar_input", "state", "tensor", "weight"),
-    "shorthands": ("unary",),
-    "values": ("between", "exactly", "nonzero", "positive", "signed"),
-}
-_EXPORTS = {name: module for module, names in _MODULES.items() for name in names}
-__all__ = sorted(_EXPORTS)
+from etsuite._lazy import lazy_exports
 
+if TYPE_CHECKING:
+    from etsuite.cases.calls import call
+    from etsuite.cases.case import ZERO_OUTPUT, Case, Cases, Subject, Unavailable
+    from etsuite.cases.declare import Axis, cases
+    from etsuite.cases.operands import constant, dynamic, index, layer, mask, scalar_input, state, tensor, weight
+    from etsuite.cases.shorthands import unary
+    from etsuite.cases.values import between, exactly, nonzero, positive, signed
+else:
+    __getattr__ = lazy_exports(__name__)
 
-def __getattr__(name: str) -> Any:
-    if name not in _EXPORTS:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+__all__ = [
+    "ZERO_OUTPUT", "Axis", "Case", "Cases", "Subject", "Unavailable", "between", "call", "cases", "constant", "dynamic",
+    "exactly", "index", "layer", "mask", "nonzero", "positive", "scalar_input", "signed", "state", "tensor", "unary",
+    "weight",
+]  # fmt: skip

@@ -15,6 +15,7 @@ from etsuite.explain.evidence import CutPoint, CutPoints
 from etsuite.explain.listing import list_graph
 from etsuite.explain.snapshot import Camera
 from etsuite.explain.source import describe_node
+from etsuite.flow.products import Exported
 from etsuite.oracle import qdq
 from etsuite.oracle.judge import QuantizedReference
 from etsuite.oracle.reference import Reference
@@ -80,12 +81,10 @@ class _Unrounded(fx.Interpreter):
 
 def expect_from(trial: Trial, program: ExportedProgram) -> None:
     """Have the rest of the pipeline judge the backend against this program's graph in eager."""
-    samples: Any = trial.reference.samples
-    if "input_formats" in trial.extras:
-        samples = [quantized_io.quantize_inputs(trial, sample) for sample in samples]
-        del trial.extras["input_formats"]
+    samples = [quantized_io.quantize_inputs(trial, sample) for sample in trial.reference.samples]
     replay = Replay(program)
     trial.reference = Reference(program, samples, [outputs.values for outputs in replay.run(samples, _Unrounded)])
-    if trial.quantized_reference:
-        trial.quantized_reference = QuantizedReference(replay, samples)
+    if trial.quantization:
+        found = dataclasses.replace(trial.quantization, reference=QuantizedReference(replay, samples), integer_io=None)
+        trial.exported = Exported(trial.program, found)
     trial.subject = dataclasses.replace(trial.subject, score=None)

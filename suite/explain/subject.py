@@ -22,7 +22,7 @@ class Subject:
         trial = self.trial
         inputs: Any = trial.reference.samples[:samples]
         written = getattr(trial.reference, "written_inputs", ())
-        if "input_formats" not in trial.extras or outer.stage in ("reference", "quantize"):
+        if outer.stage in ("reference", "quantize"):
             return evaluation.run(outer.graph, inputs, written)
         rows = evaluation.run(outer.graph, [quantized_io.quantize_inputs(trial, row) for row in inputs], written)
         return [quantized_io.dequantize_outputs(trial, row) for row in rows]

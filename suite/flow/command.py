@@ -14,12 +14,11 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from etsuite.flow.trial import Stop, Trial
 from etsuite.reports.record import Evidence
 
 if TYPE_CHECKING:
     import torch
-
-    from etsuite.pipeline.trial import Trial
 
 _PLACEHOLDER = re.compile(r"\{(folder|program|inputs|output)\}")
 _ECHO_SECONDS = 0.2
@@ -64,8 +63,6 @@ class CommandRunner:
         return None
 
     def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
-        from etsuite.pipeline.trial import Stop
-
         calls = list(zip(samples, trial.reference.native, strict=True))
         largest, outputs = max(calls, key=lambda call: _elements(call[0])), []
         for sample, expected in calls:
@@ -89,8 +86,6 @@ class CommandRunner:
         import torch
         from executorch.exir import to_edge
 
-        from etsuite.pipeline.trial import Stop
-
         shapes = ({0: torch.export.Dim("length", max=8)},)
         identity = torch.export.export(torch.nn.Identity(), (torch.ones(8),), dynamic_shapes=shapes)
         call = _write_files(workdir, to_edge(identity).to_executorch().buffer, [torch.ones(3)])
@@ -100,8 +95,6 @@ class CommandRunner:
         return False
 
     def _execute(self, call: Call) -> None:
-        from etsuite.pipeline.trial import Stop
-
         arguments = list(self.command(call)) if callable(self.command) else _fill_in(self.command, call)
         name = Path(arguments[0]).name
         status, printed = _run_to_its_end(arguments)
@@ -109,7 +102,8 @@ class CommandRunner:
         complaint = next((line for line in lines if self.failure and re.search(self.failure, line)), None)
         reason = f": {complaint or lines[-1]}" if lines else ""
         if status < 0:
-            raise Stop("crash", f"{name} died of {signal.Signals(-status).name}{reason}")
+            ending = signal.Signals(-status).name
+            raise Stop("crash", f"{name} died of {ending}{reason}", signal=ending)
         if status:
             raise Stop("error", f"{name} exited with status {status}{reason}")
         if complaint:
@@ -171,8 +165,6 @@ def _declared_outputs(trial: Trial) -> list[Any]:
 
 
 def _read_outputs(trial: Trial, call: Call, expected: Sequence[Any]) -> list[torch.Tensor]:
-    from etsuite.pipeline.trial import Stop
-
     names = (Path(f"{call.output}-{at}.bin") for at in itertools.count())
     paths, declared = list(itertools.takewhile(Path.exists, names)), _declared_outputs(trial)
     outputs = len(declared) - len(trial.lowered.written)
@@ -186,8 +178,6 @@ def _read_outputs(trial: Trial, call: Call, expected: Sequence[Any]) -> list[tor
 def _read_output(path: Path, declared: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """Raw bytes have no shape: it is the one that the program declares or, where that is dynamic, the reference's."""
     import torch
-
-    from etsuite.pipeline.trial import Stop
 
     static = all(isinstance(size, int) for size in declared.shape)
     shape, order = list(declared.shape if static else expected.shape), declared.dim_order()

@@ -10,17 +10,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from etsuite.flow.runners import HostRuntime
+from etsuite.flow.steps import FACTORIES, USUAL_STEPS, Step, arguments_of
+from etsuite.flow.trial import Trial
 from etsuite.reports.record import STAGES, Evidence
 
 if TYPE_CHECKING:
-    from etsuite.pipeline.trial import Trial
+    from etsuite.cases.case import Subject
 
-Stage = Callable[["Trial"], None]
+Stage = Callable[[Trial], None]
 PRECISIONS = ("float32", "float16", "bfloat16")
 
 
 class Runner(Protocol):
-    """Executes a lowered program. Both methods are called in the worker."""
+    """Executes a lowered program. Both methods are called in the worker.
+
+    It may also have a `step`: the plain function that `run` calls, which a repro script then gets.
+    """
 
     @property
     def evidence(self) -> Evidence: ...
@@ -83,6 +88,8 @@ class TestFlow:
     passes: Callable[[], Sequence[Any]] | None = None
     compile_config: Callable[[], Any] | None = None
     runner: Runner = field(default_factory=HostRuntime)
+    adapt_inputs: Callable[[Subject], Subject] | None = None
+    steps: Mapping[str, Step] = field(default_factory=dict)
     stages: Mapping[str, Stage] = field(default_factory=dict)
     precision: str = "float32"
     strict: bool = False
@@ -111,23 +118,40 @@ class TestFlow:
                 raise ValueError(f"name={name!r}: use letters, digits and any of _ . : + -")
         if self.precision not in PRECISIONS:
             raise ValueError(f"precision={self.precision!r}: choose from {', '.join(PRECISIONS)}")
-        for option in ("partitioner", "quantizer", "passes", "compile_config"):
+        for option in FACTORIES:
             value = getattr(self, option)
             if value is not None and (not callable(value) or _is_built(value)):
                 raise TypeError(f"{option}= takes a function or class that makes one, not a {type(value).__name__}")
         if unknown := set(self.stages) - set(STAGES):
             raise ValueError(f"stages= has no {sorted(unknown)[0]!r}; the stages are {', '.join(STAGES)}")
+        for name, step in self.steps.items():
+            if name not in USUAL_STEPS:
+                raise ValueError(f"steps= has no {name!r}; the steps are {', '.join(USUAL_STEPS)}")
+            arguments_of(name, step)
         if self.quantized_io and not self.quantize:
             raise ValueError("quantized_io=True needs a quantizer")
 
     @property
     def quantize(self) -> bool:
-        return self.quantizer is not None or "quantize" in self.stages
+        return self.quantizer is not None or "quantize" in {*self.stages, *self.steps}
 
     @property
     def is_delegated(self) -> bool:
         """False for a flow that delegates nothing by design."""
-        return self.partitioner is not None or "lower" in self.stages
+        return self.partitioner is not None or "lower" in {*self.stages, *self.steps}
+
+    def step(self, name: str) -> Step:
+        return self.steps.get(name) or USUAL_STEPS[name]
+
+    def call_step(self, name: str, **given: Any) -> Any:
+        """Call the step with the arguments that it asks for. The flow's factories make those that are not given."""
+        step = self.step(name)
+        made = {key: given[key] if key in given else self._make(key) for key in arguments_of(name, step)}
+        return step(**made)
+
+    def _make(self, field: str) -> Any:
+        factory = getattr(self, field)
+        return factory() if factory else None
 
     def missing(self) -> list[Requirement]:
         return [requirement for requirement in self.requires if not requirement.met()]

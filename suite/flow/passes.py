@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,12 +10,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from etsuite.flow.definition import TestFlow
+from etsuite.flow.products import Lowering, Split
+from etsuite.flow.trial import Stop, Trial
 from etsuite.reports.record import short_op
+from etsuite.steps.lowering import lower_program
 
 if TYPE_CHECKING:
     from torch import fx
-
-    from etsuite.pipeline.trial import Trial
 
 
 def pass_flow(name: str, make_pass: Callable[..., Any], *, removes: Sequence[str] = (), **options: Any) -> TestFlow:
@@ -31,36 +33,49 @@ def pass_flow(name: str, make_pass: Callable[..., Any], *, removes: Sequence[str
     for option in ("partitioner", "passes"):
         if option in options:
             raise TypeError(f"pass_flow takes no {option}=; for passes ahead of a backend use TestFlow(passes=...)")
-    stages = {"lower": partial(_apply, make_pass, tuple(removes)), **options.pop("stages", {})}
-    return TestFlow(name, backend=options.pop("backend", "passes"), stages=stages, **options)
+    step = partial(apply_pass, make_pass=make_pass, removes=tuple(removes))
+    stages, steps = {"lower": _lower, **options.pop("stages", {})}, {"lower": step, **options.pop("steps", {})}
+    return TestFlow(name, backend=options.pop("backend", "passes"), stages=stages, steps=steps, **options)
 
 
-def _apply(make_pass: Callable[..., Any], removes: Sequence[str], trial: Trial) -> None:
+def apply_pass(
+    program: Any,
+    compile_config: Any,
+    make_pass: Callable[..., Any],
+    removes: Sequence[str] = (),
+    before: Callable[[Any], None] | None = None,
+) -> Any:
+    """The lower step of a pass's flow. `before` gets the edge program ahead of the pass."""
+    from etsuite.oracle.nodes import nodes_of
     from etsuite.oracle.replay import op_name
-    from etsuite.pipeline import operators, stages
-    from etsuite.pipeline.trial import Stop
 
-    stages.lower_with(trial, [])
-    program = trial.edge.exported_program()
-    # Described now, since a pass may edit these very nodes.
-    before = {node: _describe(node) for node in _computing(program)}
+    edge = lower_program(program, compile_config=compile_config)
+    if before:
+        before(edge.exported_program())
     wants_program = "exported_program" in inspect.signature(make_pass).parameters
-    trial.edge = trial.edge.transform([make_pass(exported_program=program) if wants_program else make_pass()])
-    after = _computing(trial.edge.exported_program())
-    if kept := sorted({op_name(node) for node in after if _is_among(op_name(node), removes)}):
+    edge = edge.transform([make_pass(exported_program=edge.exported_program()) if wants_program else make_pass()])
+    module = edge.exported_program().graph_module
+    names = {op_name(node) for node in nodes_of(module.graph, module)}
+    if kept := sorted(name for name in names if name and _is_among(name, removes)):
         raise Stop("mismatch", f"the pass should remove {', '.join(kept)}, and did not")
+    return edge
 
-    trial.acted = Counter(before.values()) != Counter(map(_describe, after))
-    unchanged = {_describe(node)[:2] for node in after}
+
+def _lower(trial: Trial) -> None:
+    from etsuite.oracle.nodes import operators_of
+
+    before: dict[fx.Node, tuple[str, str, str]] = {}
+
+    def describe_now(program: Any) -> None:  # since a pass may edit these very nodes
+        before.update((node, _describe(node)) for node in operators_of(program.graph_module))
+
+    flow = dataclasses.replace(trial.flow, steps={"lower": partial(trial.flow.step("lower"), before=describe_now)})
+    edge = flow.call_step("lower", program=trial.program)
+    after = [_describe(node) for node in operators_of(edge.exported_program().graph_module)]
+    unchanged = {description[:2] for description in after}
     left = [node for node, description in before.items() if description[:2] in unchanged]
     rewritten = [node for node, description in before.items() if description[:2] not in unchanged]
-    trial.result.credited = operators.credited(trial.result.about, rewritten, left)
-
-
-def _computing(program: Any) -> list[fx.Node]:
-    from etsuite.pipeline import operators
-
-    return operators.computing(operators.nodes_of(program.graph, program.graph_module))
+    trial.lowering = Lowering(edge, Split(rewritten, left, acted=Counter(before.values()) != Counter(after)))
 
 
 def _describe(node: fx.Node) -> tuple[str, str, str]:

@@ -1,4 +1,4 @@
-"""The runner for programs that ExecuTorch's Python runtime can execute."""
+"""The runner for programs that ExecuTorch's Python runtime can execute, and the means to run without a runtime."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from etsuite.reports.record import Evidence
+from etsuite.steps.running import CallDelegate, run_graph, run_pte
 
 if TYPE_CHECKING:
-    from etsuite.pipeline.trial import Trial
+    from etsuite.flow.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class HostRuntime:
     """Loads the .pte with `executorch.runtime`. A program whose backend that runtime lacks is only `lowered`."""
 
     evidence: Evidence = "runtime"
+    step = staticmethod(run_pte)
 
     def unavailable(self, trial: Trial) -> str | None:
         from executorch.runtime import Runtime
@@ -28,8 +30,19 @@ class HostRuntime:
         return f"the installed runtime has no {', '.join(absent)}" if absent else None
 
     def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
-        from executorch.runtime import Runtime
+        assert trial.pte is not None
+        return run_pte(trial.pte, samples)
 
-        program = Runtime.get().load_program(trial.pte)
-        method = program.load_method("forward")
-        return [list(method.execute(sample)) for sample in samples]
+
+def run_in_eager(trial: Trial, samples: Sequence[Sequence[Any]], call_delegate: CallDelegate) -> list[list[Any]]:
+    """Evaluates the lowered graph in eager. `call_delegate` takes a LoweredBackendModule and its inputs."""
+    list_eager_ops(trial)
+    return run_graph(trial.lowered, samples, call_delegate)
+
+
+def list_eager_ops(trial: Trial) -> None:
+    """Say in the result which operators ran in eager mode, and so not on ExecuTorch's kernels."""
+    from etsuite.oracle.nodes import count
+
+    on_cpu = count(trial.require_lowering().on_cpu)
+    trial.result.eager_ops = [name for name in on_cpu if name.startswith(("aten.", "dim_order_ops."))]

@@ -82,8 +82,8 @@ def judge_parts(graph: list[torch.Tensor], model: list[torch.Tensor], parts: lis
     small = [number for number, size in enumerate(sizes.tolist()) if 0 < size < _SMALLEST_PART]
     for group in [*groups, small] if sizes[small].sum() >= _SMALLEST_PART else groups:
         masks = [torch.isin(numbers, torch.tensor(group)) for numbers in parts]
-        own = ([tensor[mask] for tensor, mask in zip(side, masks, strict=True)] for side in (graph, model))
-        if (finding := _loss(*own, bits)).verdict != "pass":
+        own = [[tensor[mask] for tensor, mask in zip(side, masks, strict=True)] for side in (graph, model)]
+        if (finding := _loss(own[0], own[1], bits)).verdict != "pass":
             errors = [_errors(*pair) * mask for *pair, mask in zip(graph, model, masks, strict=True)]
             n = max(range(len(errors)), key=lambda n: float(errors[n].max()))
             which = f"part {group[0] + 1}" if len(group) == 1 else "the small parts"

@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import ExportGraphSignature, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from etsuite.oracle.ties import Selection, selection_behind
+from etsuite.steps.eager import fresh as fresh
+from etsuite.steps.eager import returned_inputs as returned_inputs
+from etsuite.steps.running import call_graph
 
 
 def op_name(node: fx.Node) -> str:
@@ -23,11 +26,6 @@ def op_name(node: fx.Node) -> str:
 
 def is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
-
-
-def fresh(tree: Any) -> Any:
-    """A copy that a graph may mutate."""
-    return pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), tree)
 
 
 def with_same_strides(tree: Any) -> Any:
@@ -46,12 +44,6 @@ def input_nodes(program: Any) -> list[fx.Node]:
     """The placeholders of the inputs that a caller gives."""
     specs, nodes = program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")
     return [node for spec, node in zip(specs, nodes, strict=True) if spec.kind == InputKind.USER_INPUT]
-
-
-def returned_inputs(program: Any) -> list[int]:
-    """The positions of the inputs that a lowered program writes. The runtime returns them ahead of the outputs."""
-    names = [node.name for node in input_nodes(program)]
-    return [names.index(name) for name in program.graph_signature.user_inputs_to_mutate.values()]
 
 
 def branch_of(node: fx.Node) -> fx.GraphModule | None:
@@ -86,18 +78,19 @@ class Replay:
     def __init__(self, program: ExportedProgram, written: Sequence[int] = ()) -> None:
         self.written = tuple(written)
         self._written_names = [input_nodes(program)[at].name for at in written]
-        self.module = _snapshot(program.graph_module)
+        self.module = self.graph_module = _snapshot(program.graph_module)
         self.graph: fx.Graph = self.module.graph
-        self._inputs = [(spec.kind, spec.target) for spec in program.graph_signature.input_specs]
-        self._outputs = [(spec.kind, spec.target) for spec in program.graph_signature.output_specs]
+        inputs, outputs = program.graph_signature.input_specs, program.graph_signature.output_specs
+        self.graph_signature = ExportGraphSignature([*map(copy.copy, inputs)], [*map(copy.copy, outputs)])
         stored = {**program.constants, **program.state_dict}
-        self.state = {name: fresh(stored[name]) for _, name in self._inputs if name in stored}
+        self.state = self.state_dict = {
+            spec.target: fresh(stored[spec.target]) for spec in inputs if spec.target in stored
+        }
+        self.constants: dict[str, Any] = {}  # they are in the state
 
     @property
     def output_nodes(self) -> list[Any]:
-        nodes = self.graph.find_nodes(op="placeholder")
-        given = [node for (kind, _), node in zip(self._inputs, nodes, strict=True) if kind == InputKind.USER_INPUT]
-        return self._judged(self.graph.output_node().args[0], given)
+        return self._judged(self.graph.output_node().args[0], input_nodes(self))
 
     def in_runtime_order(self, values: Sequence[Any]) -> list[Any]:
         """With the written inputs ahead of the outputs."""
@@ -111,29 +104,24 @@ class Replay:
         prepare: Callable[[Any], Any] = fresh,
     ) -> list[Outputs]:
         """Call the graph on each flat sample in turn. `prepare` copies every weight and input first."""
-        state = {name: prepare(value) for name, value in self.state.items()}
-        return [self._call(interpreter, state, [prepare(value) for value in sample]) for sample in samples]
-
-    def _call(self, interpreter: Callable[..., fx.Interpreter], state: dict[str, Any], sample: list[Any]) -> Outputs:
-        given = iter(sample)
-        arguments = [next(given) if kind == InputKind.USER_INPUT else state[name or ""] for kind, name in self._inputs]
-        nodes = self.output_nodes
         # Indices are judged against the tensor that they point into, so then intermediate values must be kept.
-        readers = {at: reader for at, node in enumerate(nodes) if (reader := selection_behind(node))}
-        running = interpreter(self.module, garbage_collect_values=not readers, graph=self.graph)
-        running.extra_traceback = False
-        with torch.no_grad():
-            values = fresh(list(running.run(*arguments, enable_io_processing=False)))
-        for (kind, name), value in zip(self._outputs, values, strict=True):
-            if kind == OutputKind.BUFFER_MUTATION:
-                state[name or ""] = value
-        return Outputs(self._judged(values, sample), {at: read(running.env) for at, read in readers.items()})
+        readers = {at: reader for at, node in enumerate(self.output_nodes) if (reader := selection_behind(node))}
+        selections: list[dict[int, Selection]] = []
+
+        def run(*arguments: Any) -> Any:
+            running = interpreter(self.module, garbage_collect_values=not readers, graph=self.graph)
+            running.extra_traceback = False
+            values = running.run(*arguments, enable_io_processing=False)
+            selections.append({at: read(running.env) for at, read in readers.items()})
+            return values
+
+        return [Outputs(self._judged(*call), selections.pop()) for call in call_graph(self, samples, run, prepare)]
 
     def _judged(self, returned: Any, given: Sequence[Any]) -> list[Any]:
         """A graph either writes to an input in place, or returns the input's new value among its own outputs."""
-        pairs = list(zip(self._outputs, returned, strict=True))
-        new = {name: value for (kind, name), value in pairs if kind == OutputKind.USER_INPUT_MUTATION}
-        outputs = [value for (kind, _), value in pairs if kind == OutputKind.USER_OUTPUT]
+        pairs = list(zip(self.graph_signature.output_specs, returned, strict=True))
+        new = {spec.target: value for spec, value in pairs if spec.kind == OutputKind.USER_INPUT_MUTATION}
+        outputs = [value for spec, value in pairs if spec.kind == OutputKind.USER_OUTPUT]
         return outputs + [new.get(name, given[at]) for at, name in zip(self.written, self._written_names, strict=True)]
 
 

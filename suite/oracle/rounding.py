@@ -133,7 +133,8 @@ def with_other_steps(replay: Replay, run: Callable[[Adjust], list[Outputs]], dty
         return []
     computed = {node for node, lineage in qdq.lineages(replay.graph).items() if lineage.roundings > 1}
     computed, runs = set(filter(qdq.is_dequantize, computed)), []
-    for signs in (torch.ones, lambda shape: -torch.ones(shape), *map(random_signs, range(_STEP_DRAWS))):
+    all_one_way: list[Signs] = [torch.ones, lambda shape: -torch.ones(shape)]
+    for signs in (*all_one_way, *map(random_signs, range(_STEP_DRAWS))):
         run(errors := RoundingErrors(dtype, limit_for(dtype) * torch.finfo(dtype).eps, signs, computed))
         runs.append(run(GivenSteps(errors.steps)))
     return [outputs for outputs in runs if outputs]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from etsuite.pipeline.trial import Trial
+from etsuite.flow.trial import NotMadeYet, Trial
 
 
 def folder_name(name: str) -> str:
@@ -16,14 +16,16 @@ def folder_name(name: str) -> str:
 
 
 def save(trial: Trial, root: Path) -> None:
-    if not hasattr(trial, "reference"):
+    try:
+        reference = trial.reference
+    except NotMadeYet:
         return
     folder = root / folder_name(trial.flow.name) / folder_name(trial.case.id)
     folder.mkdir(parents=True, exist_ok=True)
     if trial.pte is not None:
         (folder / "program.pte").write_bytes(trial.pte)
-    torch.save([list(sample) for sample in trial.reference.samples], folder / "inputs.pt")
-    torch.save(trial.reference.native, folder / "expected.pt")
+    torch.save([list(sample) for sample in reference.samples], folder / "inputs.pt")
+    torch.save(reference.native, folder / "expected.pt")
     if trial.quantized_reference:
         torch.save([run.values for run in trial.quantized_reference.runs], folder / "expected_quantized.pt")
     if trial.outputs is not None:

@@ -5,13 +5,11 @@ After `lower`, that graph holds what was left on the CPU. An operator is a short
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from etsuite.flow.definition import Stage
+from etsuite.flow.trial import Trial
 from etsuite.reports.record import short_op
-
-if TYPE_CHECKING:
-    from etsuite.pipeline.trial import Trial
 
 
 class CheckFailed(AssertionError):
@@ -24,20 +22,17 @@ def _require(holds: object, message: str) -> None:
 
 
 def _operators(trial: Trial) -> list[str]:
+    from etsuite.oracle.nodes import nodes_of
     from etsuite.oracle.replay import op_name
-    from etsuite.pipeline.operators import nodes_of
 
     module: Any
-    if hasattr(trial, "lowered"):
-        graph, module = trial.lowered.graph, trial.lowered.module
+    if trial.lowering:
+        module = trial.lowered.module
+    elif trial.exported:
+        module = trial.program.graph_module
     else:
-        _require(hasattr(trial, "float_program"), "there is no graph before the reference stage")
-        if hasattr(trial, "program"):
-            module = trial.program.graph_module
-        else:
-            module = trial.quantized_module or trial.float_program.graph_module
-        graph = module.graph
-    return sorted({name for node in nodes_of(graph, module) if (name := op_name(node))})
+        module = trial.quantized_module or trial.float_program.graph_module
+    return sorted({name for node in nodes_of(module.graph, module) if (name := op_name(node))})
 
 
 def _matching(op: str, names: list[str]) -> list[str]:
@@ -71,8 +66,8 @@ def ops_absent(*ops: str) -> Stage:
 
 def delegate_count(number: int) -> Stage:
     def check(trial: Trial) -> None:
-        _require(hasattr(trial, "lowered"), "delegates can be counted only after the lower stage")
-        _require(trial.result.delegates == number, f"{trial.result.delegates} delegates, expected {number}")
+        _require(trial.lowering, "delegates can be counted only after the lower stage")
+        _require(len(trial.delegates) == number, f"{len(trial.delegates)} delegates, expected {number}")
 
     return check
 
@@ -86,9 +81,9 @@ def quantize_nodes_present() -> Stage:
 
 def _floor(field: str, least: float) -> Stage:
     def check(trial: Trial) -> None:
-        value = getattr(trial.result, field)
+        value = trial.comparison.judgement.figures.get(field) if trial.comparison else None
         _require(value is not None, f"{field} is known only after the compare stage, for an output with values")
-        _require(value >= least, f"{field} is {value:.6g}, under {least:g}")
+        _require(value is not None and value >= least, f"{field} is {value:.6g}, under {least:g}")
 
     return check
 

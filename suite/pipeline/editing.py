@@ -5,6 +5,7 @@ from typing import Self
 
 from etsuite.flow.definition import Stage
 from etsuite.flow.registry import suggest
+from etsuite.flow.trial import Trial
 from etsuite.pipeline.job import DEFAULT_STAGES, StageList
 from etsuite.reports.record import Result
 
@@ -41,9 +42,9 @@ class Pipeline:
         name = f"check_{after}"
         earlier = [stage for known, stage in self._stages if known == name and stage]
 
-        def run_checks(trial: object) -> None:
+        def run_checks(trial: Trial) -> None:
             for check in (*earlier, *checks):
-                check(trial)  # type: ignore[arg-type]
+                check(trial)
 
         return self.replace(name, run_checks) if earlier else self.add(name, run_checks, after=after)
 

@@ -18,7 +18,9 @@ _MAX_TRACEBACK = 30_000  # characters: a message can quote a whole graph
 _PASS_BASES = {"PassBase", "ExportedProgramPassBase"}
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 # Code that every backend calls. An error that is raised in there is seldom its fault.
-_SHARED = re.compile(r"(torch|numpy|sympy|_pytest|pytest)/|executorch/exir/(pass_base\.py|pass_manager\.py|dialects/)")
+_SHARED = re.compile(
+    r"(torch|numpy|sympy|_pytest|pytest|pluggy|xdist|execnet)/|executorch/exir/(pass_base\.py|pass_manager\.py|dialects/)"
+)
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
@@ -83,11 +85,10 @@ def culprit_of_error(error: BaseException) -> Culprit | None:
 
 
 def _telling(frames: Sequence[Frame]) -> int | None:
-    """The innermost frame of a backend or a user, or else the innermost that is not etsuite's, or else the last."""
+    """The innermost frame of a backend or a user, or else the innermost of all."""
     real = [at for at, (file, _, _) in enumerate(frames) if Path(file).is_absolute()]
-    outside = [at for at in real if not is_etsuite_file(frames[at][0])]
-    particular = [at for at in outside if not _is_shared(frames[at][0])]
-    return (particular or outside or real or [None])[-1]
+    particular = [at for at in real if not is_etsuite_file(frames[at][0]) and not _is_shared(frames[at][0])]
+    return (particular or real)[-1] if real else None
 
 
 def _is_shared(file: str) -> bool:

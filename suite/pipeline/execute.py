@@ -9,14 +9,16 @@ from typing import Any
 
 from etsuite.cases.case import Unavailable, case_seed
 from etsuite.cases.given import seed_everything
-from etsuite.pipeline import artifacts, evidence, stages
+from etsuite.flow.definition import Stage
+from etsuite.flow.trial import Stop, Trial
+from etsuite.pipeline import artifacts, evidence, reporting, stages
 from etsuite.pipeline.job import Job
-from etsuite.pipeline.root_cause import root_cause
-from etsuite.pipeline.trial import Stop, Trial
+from etsuite.pipeline.own_code import SuiteError
+from etsuite.pipeline.root_cause import logged_place, root_cause
 from etsuite.reports.record import Result, Verdict
 
-# Bookkeeping that follows a stage, whoever's function ran it.
-_AFTER = {"export": stages.after_export, "lower": stages.after_lower}
+# What follows a stage, whoever's function ran it.
+_AFTER = {"build": stages.after_build, "export": stages.after_export, "lower": stages.after_lower}
 
 
 def execute(
@@ -38,21 +40,10 @@ def execute(
         try:
             _run_stages(job, trial, announce)
             result.verdict, result.message = _conclusion(trial)
-        except Stop as stop:
-            result.verdict, result.message, result.at_fault = stop.verdict, str(stop), stop.at_fault
-        except stages.SuiteError as error:
-            result.verdict, result.message, result.at_fault = "error", f"etsuite's own code raised {error}", "etsuite"
-            result.suite_fault, result.suite_error = True, str(error)
-            on_error(error)
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # pytest.fail() and sys.exit() raise no Exception
-            if _is_skip(error):
-                result.verdict, result.message, result.skipped = "unsupported", str(error), True
-            else:
-                result.verdict = "invalid" if result.stage in ("build", "reference") else "error"
-                result.message = root_cause(error, read_log(), job.flow.log_patterns)
-                result.traceback, result.culprit = evidence.format_traceback(error), evidence.culprit_of_error(error)
+            if _record_ending(trial, error, read_log):
                 on_error(error)
         if job.keep_artifacts:
             try:
@@ -62,10 +53,11 @@ def execute(
     return result
 
 
-def _is_skip(error: BaseException) -> bool:
-    """pytest's class is known by name, so that a worker need not import pytest."""
-    by_pytest = type(error).__name__ == "Skipped" and not isinstance(error, Exception)
-    return by_pytest or isinstance(error, Unavailable | unittest.SkipTest)
+def stage_of(trial: Trial, name: str) -> Stage:
+    """The flow's function for one of the eight stages."""
+    if name == "quantize" and trial.traits.came_quantized:
+        return lambda _: None
+    return trial.flow.stages.get(name) or getattr(stages, name)
 
 
 def _run_stages(job: Job, trial: Trial, announce: Callable[[Result], None]) -> None:
@@ -74,18 +66,48 @@ def _run_stages(job: Job, trial: Trial, announce: Callable[[Result], None]) -> N
         announce(trial.result)
         started = time.perf_counter()
         try:
-            if name == "quantize" and trial.came_quantized and not own:
-                continue
-            (own or job.flow.stages.get(name) or getattr(stages, name))(trial)
+            (own or stage_of(trial, name))(trial)
             if name in _AFTER:
                 _AFTER[name](trial)
         finally:
+            if name == "serialize":
+                reporting.report_program(trial)
             trial.result.stage_seconds[name] = round(time.perf_counter() - started, 4)
 
 
 def _conclusion(trial: Trial) -> tuple[Verdict, str]:
     if not trial.compared:
-        if not hasattr(trial, "edge"):
+        if trial.lowering is None:
             return "not_run", "the pipeline ends before the program is lowered"
         return "lowered", "the program's outputs did not go before the oracle"
     return ("pass", "") if trial.backend_acted else ("fallback", "the backend took none of the graph")
+
+
+def _record_ending(trial: Trial, error: BaseException, read_log: Callable[[], str]) -> bool:
+    """Give the result the verdict that the exception stands for. True if it is an error, and so has a traceback."""
+    result, patterns = trial.result, trial.flow.log_patterns
+    if _is_skip(error):
+        result.verdict, result.message, result.skipped = "unsupported", str(error), True
+        return False
+    if isinstance(error, Stop):
+        result.verdict, result.message = error.verdict, str(error)
+        result.at_fault, result.signal = error.at_fault, error.signal
+        if error.verdict != "error":
+            return False
+    elif isinstance(error, SuiteError):
+        result.verdict, result.message, result.at_fault = "error", f"etsuite's own code raised {error}", "etsuite"
+        result.suite_fault, result.suite_error = True, str(error)
+    else:
+        result.verdict = "invalid" if result.stage in ("build", "reference") else "error"
+        result.message = root_cause(error, read_log(), patterns)
+    result.traceback, result.culprit = evidence.format_traceback(error), evidence.culprit_of_error(error)
+    if result.culprit and result.culprit.file.startswith("etsuite/") and not result.suite_fault:
+        # etsuite only passed on the status of native code, which may have logged where it gave up.
+        result.culprit = logged_place(read_log(), patterns) or result.culprit
+    return True
+
+
+def _is_skip(error: BaseException) -> bool:
+    """pytest's class is known by name, so that a worker need not import pytest."""
+    by_pytest = type(error).__name__ == "Skipped" and not isinstance(error, Exception)
+    return by_pytest or isinstance(error, Unavailable | unittest.SkipTest)

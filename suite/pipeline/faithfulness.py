@@ -1,9 +1,8 @@
-"""Checks that a graph is still the model: after export, and after the quantizer's rewrites."""
+"""Checks that the exported graph is the model, and finds the likely reason if it is not."""
 
-import contextlib
 import pickle
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
@@ -18,12 +17,15 @@ from etsuite.reports.text import first_line
 
 def export_difference(reference: Reference) -> str:
     """How the exported graph differs from eager mode. Empty if it does so by rounding at most."""
+    generator = torch.get_rng_state()
     try:
         graph = [run.values for run in reference.replay.run(reference.samples)]
     except Exception as error:
         return f"it raises {type(error).__name__}: {first_line(str(error))}"
     if _identical(graph, reference.native):
         return ""
+    if not torch.equal(generator, torch.get_rng_state()):  # the oracle would take that for a sensitive model
+        return "each call gives other values"
     # The oracle accepts what is near either eager or the graph. With the graph in both places, it judges eager.
     finding = Oracle(reference.with_native(graph), "float32").judge(reference.native).finding
     return "" if finding.verdict == "pass" else finding.message
@@ -63,29 +65,6 @@ def python_state(module: torch.nn.Module) -> dict[str, Any]:
         for name, value in vars(child).items()
         if isinstance(value, kinds) and not isinstance(child, torch.fx.GraphModule)  # which caches its code
     }
-
-
-@contextlib.contextmanager
-def without_observers(prepared: torch.nn.Module) -> Iterator[None]:
-    """Observers then record nothing, and those that also round leave their input alone."""
-    found = observers(prepared)
-    for observer in found:
-        vars(observer)["forward"] = lambda value: value
-    try:
-        yield
-    finally:
-        for observer in found:
-            del vars(observer)["forward"]
-
-
-def observers(prepared: torch.nn.Module) -> list[torch.nn.Module]:
-    return [module for module in prepared.modules() if hasattr(module, "calculate_qparams")]
-
-
-def own_buffers(prepared: torch.nn.Module) -> list[str]:
-    """The names of the model's buffers, which a quantizer may have changed, without those of the observers."""
-    recorded = {id(buffer) for observer in observers(prepared) for buffer in observer.buffers()}
-    return [name for name, buffer in prepared.named_buffers() if id(buffer) not in recorded]
 
 
 def _generator_states() -> object:

@@ -10,6 +10,7 @@ from etsuite.reports.record import STAGES, Result, short_op
 # A stage without a function is the flow's own.
 StageList = tuple[tuple[str, Stage | None], ...]
 DEFAULT_STAGES: StageList = tuple((name, None) for name in STAGES)
+REWRITTEN_OUTPUTS = "rewritten_outputs"  # an attachment: what a prepared graph gave, if it is not the model
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from executorch.exir import EdgeCompileConfig, to_edge
 from torch.export import ExportedProgram
 
-from etsuite.pipeline import operators
+from etsuite.oracle import nodes
 from etsuite.reports.record import short_op
 
 
@@ -22,7 +22,7 @@ def put_in(absent: Collection[str], own: Collection[str], export: Callable[[], E
         # ExecuTorch's own decompositions add operators too, so see what lowering with no backend gives.
         with contextlib.suppress(Exception):  # then the known ones decide
             plain = to_edge(export(), compile_config=EdgeCompileConfig(_check_ir_validity=False)).exported_program()
-            return not_among(suspects, operators.count(operators.nodes_of(plain.graph, plain.graph_module)))
+            return not_among(suspects, nodes.count(nodes.operators_of(plain.graph_module)))
     return suspects
 
 

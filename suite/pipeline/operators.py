@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,34 +10,12 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from etsuite.oracle import qdq
+from etsuite.oracle.nodes import BOOKKEEPING, computing, count, delegates_of, nodes_of
 from etsuite.oracle.reference import Reference
 from etsuite.oracle.replay import op_name
 from etsuite.reports.record import short_op
 
-_BOOKKEEPING = ("aten._assert", "aten.sym_", "aten.detach", "aten.lift_fresh", "executorch_prim.")
-
-
-def nodes_of(graph: fx.Graph, module: torch.nn.Module) -> Iterator[fx.Node]:
-    """The nodes of a graph and of its branches, but not of its delegates."""
-    for node in graph.nodes:
-        yield node
-        if node.op == "get_attr" and isinstance(branch := getattr(module, node.target, None), fx.GraphModule):
-            yield from nodes_of(branch.graph, branch)
-
-
-def computing(nodes: Iterable[fx.Node]) -> list[fx.Node]:
-    return [n for n in nodes if (name := op_name(n)) and not name.startswith(_BOOKKEEPING) and not qdq.is_qdq(n)]
-
-
-def count(nodes: Iterable[fx.Node]) -> dict[str, int]:
-    return dict(sorted(Counter(op_name(node) for node in computing(nodes)).items()))
-
-
-def delegates_of(module: fx.GraphModule) -> list[Any]:
-    attributes = [node for node in nodes_of(module.graph, module) if node.op == "get_attr"]
-    held = [getattr(node.graph.owning_module, str(node.target), None) for node in attributes]
-    return [value for value in held if hasattr(value, "backend_id")]
+__all__ = ["computing", "core_ops", "count", "credited", "delegates_of", "in_float", "nodes_of"]
 
 
 @functools.cache
@@ -77,7 +54,7 @@ def core_ops(reference: Reference) -> set[str]:
 
     with contextlib.suppress(Exception):  # a faulty decomposition is for the lower stage to report
         reference.replay.run(reference.samples[:1], Recording)
-    return {name for name in recorder.seen if name.startswith("aten.") and not name.startswith(_BOOKKEEPING)}
+    return {name for name in recorder.seen if name.startswith("aten.") and not name.startswith(BOOKKEEPING)}
 
 
 def _origins(node: fx.Node) -> set[str]:

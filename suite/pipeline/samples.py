@@ -12,6 +12,7 @@ from etsuite.cases.case import Inputs
 from etsuite.oracle.replay import fresh, with_same_strides
 from etsuite.pipeline.sizes import Sizes
 from etsuite.pipeline.sizes import one_size as one_size
+from etsuite.steps.eager import call_model
 
 
 def dense(sample: Inputs) -> Inputs:
@@ -61,20 +62,16 @@ def restoring_buffers(module: torch.nn.Module, only: Sequence[str] | None = None
 
 
 def run_eager(module: torch.nn.Module, samples: Sequence[Inputs], written: Sequence[int] = ()) -> list[list[Any]]:
-    """The flat outputs of each sample, and after them its flat inputs at the positions `written`."""
-    return [outputs + [inputs[at] for at in written] for outputs, inputs in call_each(module, samples)]
+    return call_model(module, map(with_same_strides, samples), written)
 
 
-def call_each(module: torch.nn.Module, samples: Sequence[Inputs]) -> list[tuple[list[Any], list[Any]]]:
-    """For each sample, the flat outputs, and the flat inputs as the call left them."""
-    with torch.no_grad():
-        copies = map(with_same_strides, samples)
-        return [(fresh(pytree.tree_leaves(module(*sample))), pytree.tree_leaves(sample)) for sample in copies]
-
-
-def was_written(value: Any) -> bool:
-    """For an input that `call_each` returned: it was a new copy, whose version only a write raises."""
-    return isinstance(value, torch.Tensor) and value._version > 0
+def run_and_find_writes(module: torch.nn.Module, samples: Sequence[Inputs]) -> tuple[list[list[Any]], tuple[int, ...]]:
+    """The flat outputs of each sample, and the positions of the flat inputs that the model wrote to."""
+    copies = [with_same_strides(sample) for sample in samples]
+    outputs = call_model(module, copies)
+    # A new copy has version 0, and each write raises it.
+    leaves = (pair for sample in copies for pair in enumerate(pytree.tree_leaves(sample)))
+    return outputs, tuple(sorted({at for at, leaf in leaves if getattr(leaf, "_version", 0)}))
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

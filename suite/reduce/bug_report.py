@@ -8,11 +8,11 @@ from pathlib import Path
 
 from etsuite.reduce.reduction import Reduction
 from etsuite.reduce.script import Script
-from etsuite.reduce.sketch import is_channels_last
 from etsuite.reduce.verify import Verification
 from etsuite.reports.causes import whose_fault
 from etsuite.reports.layout import Table
 from etsuite.reports.text import count, first_line, markdown, printable, some, verdict_at
+from etsuite.sketch.graph import is_channels_last
 
 _PACKAGES = ("executorch", "torch", "torchao")
 _FORMATS = ("contiguous", "channels_last")

@@ -13,9 +13,9 @@ from torch import fx
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.utils import _pytree as pytree
 
-from etsuite.oracle.replay import fresh
-from etsuite.pipeline.trial import Trial
-from etsuite.reduce.sketch import Branch, Constant, Named, Ref, Sketch, Step, Values
+from etsuite.flow.trial import Trial
+from etsuite.oracle.replay import fresh, with_same_strides
+from etsuite.sketch.graph import Branch, Constant, Named, Ref, Sketch, Step, Values
 
 _RESERVED = {*keyword.kwlist, *dir(builtins), *dir(torch.nn.Module()), "self", "aten", "torch", "operator", "math"}
 _RESERVED |= {"inf", "nan"}
@@ -24,7 +24,7 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 def save_sketch(path: Path, trial: Trial) -> None:
     """A stage. It goes before the flow's own, so that the sketch outlives a crash."""
-    program, reader = trial.float_program, _Reader(trial.case.id.rpartition(":")[0])
+    program, reader = trial.float_program, _Reader()
     stored = {**program.constants, **program.state_dict}
     inputs, constants = [], {}
     for spec, node in zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
@@ -38,14 +38,14 @@ def save_sketch(path: Path, trial: Trial) -> None:
     outputs = tuple(value for value, kind in zip(returned, kinds, strict=True) if kind == OutputKind.USER_OUTPUT)
 
     def named(samples: Sequence[Any]) -> list[Values]:
-        return [dict(zip(inputs, fresh(pytree.tree_leaves(sample)), strict=True)) for sample in samples]
+        return [dict(zip(inputs, with_same_strides(pytree.tree_leaves(sample)), strict=True)) for sample in samples]
 
     calibration = named(trial.subject.calibration) if trial.flow.quantize else []
     path.write_bytes(pickle.dumps(Sketch(steps, outputs, constants, named(trial.subject.samples), calibration)))
 
 
 def save_samples(path: Path, trial: Trial) -> None:
-    """A stage that follows a flow's own `quantize`, which may have changed the inputs."""
+    """A stage that follows those in which a flow may change the inputs."""
     path.write_bytes(pickle.dumps((trial.subject.samples, trial.subject.calibration)))
 
 
@@ -59,8 +59,7 @@ def _kind(spec: InputSpec, value: torch.Tensor) -> Any:
 
 
 class _Reader:
-    def __init__(self, file: str) -> None:
-        self._file = file
+    def __init__(self) -> None:
         self._meaning: dict[fx.Node, Any] = {}
         self._taken = set(_RESERVED)
 
@@ -82,9 +81,7 @@ class _Reader:
             # Export puts this check before every cast, and will do so again.
             elif node.op == "call_function" and node.target is not torch.ops.aten._assert_tensor_metadata.default:
                 args, kwargs = self._plain(node.args), self._plain(node.kwargs)
-                steps.append(
-                    Step(self.name(node, node.name), _expression(node.target), args, kwargs, _origin(node, self._file))
-                )
+                steps.append(Step(self.name(node, node.name), _expression(node.target), args, kwargs, _origin(node)))
         return tuple(steps), self._plain(module.graph.output_node().args[0])
 
     def _branch(self, node: fx.Node, module: Any) -> Branch:
@@ -114,11 +111,10 @@ def _expression(target: Any) -> str:
     return f"{module}.{target.__name__}"
 
 
-def _origin(node: fx.Node, case_file: str) -> str:
+def _origin(node: fx.Node) -> str:
     modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
     library = Path(torch.__file__).parent
-    # The code of a user's file reaches the worker without its file name.
-    stack = (node.meta.get("stack_trace") or "").replace("<dynamic-code>", case_file)
+    stack = node.meta.get("stack_trace") or ""
     frames = [(Path(file), line) for file, line in _FRAME.findall(stack)]
     own = [f"{file.name}:{line}" for file, line in frames if file.suffix == ".py" and not file.is_relative_to(library)]
     return ", ".join([*(f"module {path}" for path in modules[-1:]), *own[-1:]])

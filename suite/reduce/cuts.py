@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from etsuite.reduce.sketch import GETITEM, Constant, Ref, Sketch, Step, Values, is_channels_last, laid_out, names_in
+from etsuite.sketch.graph import GETITEM, Constant, Ref, Sketch, Step, Values, is_channels_last, laid_out, names_in
 
 
 def without(sketch: Sketch, removed: Collection[str]) -> Sketch:

@@ -1,7 +1,6 @@
 """One reduction, from the failing case to the files on disk."""
 
 import pickle
-import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -13,16 +12,16 @@ import torch
 
 from etsuite.cases.case import Case
 from etsuite.flow.definition import TestFlow
-from etsuite.pipeline.job import DEFAULT_STAGES, Job, StageList
+from etsuite.pipeline.job import DEFAULT_STAGES, REWRITTEN_OUTPUTS, Job, Listener, StageList
 from etsuite.reduce.capture import save_samples, save_sketch
 from etsuite.reduce.check import check_source, save_outputs
-from etsuite.reduce.render import build_subject
 from etsuite.reduce.script import Script, ScriptWriter
 from etsuite.reduce.search import NotFaithful, Search
-from etsuite.reduce.sketch import GETITEM, Ref, Sketch, Step
 from etsuite.reports.record import FAILING, STAGES, Result
 from etsuite.reports.store import writing
 from etsuite.reports.text import count, first_line, verdict_at
+from etsuite.sketch.graph import GETITEM, Ref, Sketch, Step
+from etsuite.sketch.render import build_subject
 from etsuite.workers.pool import Pool, Settings
 
 _CAPTURE = "capture"
@@ -57,8 +56,7 @@ class Reduction:
         if not self.graph_is_minimal or not self.sketch.operators:
             return None
         steps = {step.name: step for step in self.sketch.steps}
-        wrong = re.match(r"output (\d+)", self.result.worst or self.result.message)
-        output = self.sketch.outputs[int(wrong[1])] if wrong else None
+        output = dict(enumerate(self.sketch.outputs)).get(-1 if self.result.output is None else self.result.output)
         step = steps.get(output.name) if isinstance(output, Ref) else None
         while step and step.target == GETITEM:
             step = steps.get(step.reads[0])
@@ -93,15 +91,15 @@ class Reducer:
         self._pool.close()
 
     def reduce(self, case: Case, seed: int = 0, budget: float = 150.0) -> Reduction:
-        """After `budget` seconds, or on Ctrl-C, the smallest failing model so far is the answer."""
-        started, self._attempts = time.monotonic(), 0
+        """After `budget` seconds of searching, or on Ctrl-C, the smallest failing model so far is the answer."""
+        self._attempts = 0
         with tempfile.TemporaryDirectory() as folder:
             original, whole = self._capture(case, seed, Path(folder, "sketch"))
             # Whether a smaller model gets past the failing stage is all that needs to be known.
             stages = DEFAULT_STAGES[: STAGES.index(original.stage) + 1]
             attempt = partial(self._attempt, case, seed, stages)
             search, finished = Search(whole, original, attempt, lambda sketch: self._say(_size(sketch))), True
-            self._deadline = started + budget
+            self._deadline = time.monotonic() + budget
             try:
                 search.run()
             except (_OutOfTime, KeyboardInterrupt):
@@ -113,8 +111,12 @@ class Reducer:
                 ) from None
             finally:
                 self._deadline = None
-            check = self._check(case, seed, search, Path(folder, "outputs")) if original.stage == "compare" else ""
-            if "quantize" in self._flow.stages:
+            wrong_numbers = original.stage == "compare" or (original.stage, original.at_fault) == (
+                "quantize",
+                "quantizer",
+            )
+            check = self._check(case, seed, search, Path(folder, "outputs")) if wrong_numbers else ""
+            if self._flow.adapt_inputs or "quantize" in self._flow.stages:
                 search.sketch = self._as_fed(case, seed, search.sketch, Path(folder, "samples"))
         return Reduction(
             case=case,
@@ -152,16 +154,19 @@ class Reducer:
         self._say(_size(sketch))
         return result, sketch
 
-    def _attempt(self, case: Case, seed: int, stages: StageList, sketch: Sketch) -> Result:
+    def _attempt(
+        self, case: Case, seed: int, stages: StageList, sketch: Sketch, listener: Listener | None = None
+    ) -> Result:
         self._tick()
         self._attempts += 1
         # Without its trace, which can be large.
         bare = Sketch(sketch.steps, sketch.outputs, sketch.constants, sketch.samples, sketch.calibration)
         smaller = Case(case.id, partial(build_subject, bare), timeout=case.timeout)
-        return self._pool.run_once(Job(smaller, self._flow, seed, stages))
+        return self._pool.run_once(Job(smaller, self._flow, seed, stages), listener=listener)
 
     def _as_fed(self, case: Case, seed: int, sketch: Sketch, path: Path) -> Sketch:
-        self._attempt(case, seed, (*DEFAULT_STAGES[:3], ("save", partial(save_samples, path))), sketch)
+        stages = DEFAULT_STAGES[: 3 if "quantize" in self._flow.stages else 1]
+        self._attempt(case, seed, (*stages, ("save", partial(save_samples, path))), sketch)
         if not path.exists():
             return sketch
         fed = pickle.loads(path.read_bytes())
@@ -169,11 +174,12 @@ class Reducer:
         return replace(sketch, samples=samples, calibration=calibration)
 
     def _check(self, case: Case, seed: int, search: Search, path: Path) -> str:
-        stages = (*DEFAULT_STAGES[:-1], ("save", partial(save_outputs, path)))
-        result = self._attempt(case, seed, stages, search.sketch)
+        at, listener = STAGES.index(search.result.stage), Listener()
+        stages = (*DEFAULT_STAGES[:at], ("save", partial(save_outputs, path)), DEFAULT_STAGES[at])
+        result = self._attempt(case, seed, stages, search.sketch, listener)
         if not path.exists():
             raise NotReduced(f"No faithful script can be written: the failure comes and goes ({result.verdict} now).")
-        return check_source(path, search.result)
+        return check_source(path, search.result, listener.attachments.get(REWRITTEN_OUTPUTS))
 
 
 def _outcome(result: Result) -> str:

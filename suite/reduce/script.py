@@ -1,24 +1,36 @@
 """Writes the script: the reduced model, the flow's stages as far as the failing one, and a check."""
 
 import ast
-import inspect
 import re
 import sys
 import textwrap
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
 from etsuite.flow.definition import TestFlow
-from etsuite.reduce import render
-from etsuite.reduce.sketch import Sketch
-from etsuite.reduce.source import statements
+from etsuite.reduce.source import imports_etsuite, statements
 from etsuite.reduce.stages import flow_source, quantized_io, runs_the_pte
-from etsuite.reduce.tensors import noise
 from etsuite.reports.record import STAGES, Result
 from etsuite.reports.text import printable
+from etsuite.sketch import render
+from etsuite.sketch.graph import Sketch
+from etsuite.steps import eager, integer_io, lowering, quantizing, running
 
 FIXED = "The failure is gone."
+# What a script's `main` calls whatever the flow is.
+_STEPS = (
+    *(lowering.export_program, quantizing.observe, quantizing.before_rounding, running.run_pte),
+    *(eager.call_model, eager.returned_inputs, eager.in_model_order),
+    *(integer_io.strip_conversions, integer_io.to_integers, integer_io.to_floats),
+)
+_TOOLS_ON_PATH = """\
+import os
+import sysconfig
+
+os.environ["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ.get("PATH", "")  # for the backend's tools
+"""
 
 
 @dataclass
@@ -33,11 +45,15 @@ class ScriptWriter:
     sketch: Sketch
     flow: TestFlow
     result: Result
-    check: str  # source, for a failure at `compare`
+    check: str  # source, for wrong numbers
     timeout: float
 
     def __post_init__(self) -> None:
-        self._last = "export" if self.result.wrong_before_lowering else self.result.stage
+        result = self.result
+        self._last = "export" if result.wrong_before_lowering and result.stage == "compare" else result.stage
+        if result.stage == "serialize" and result.at_fault:
+            self._last = "run"  # a kernel is missing, which plain calls show only as the program is loaded
+        self._quantizes = self.flow.quantize and not any(".dequantize_" in step.target for step in self.sketch.steps)
 
     def write(self, headline: str) -> Script:
         literals, sketch = render.Literals(), self.sketch
@@ -49,14 +65,19 @@ class ScriptWriter:
         uses = "".join(model)
         head = ["import torch", "aten = torch.ops.aten"]
         head += [f"import {name}" for name in ("math", "operator") if f" = {name}." in uses]
-        head += ["from math import inf, nan"] * bool(re.search(r"\b(inf|nan)\b", uses))
-        head += [re.sub(r": int| -> torch.Tensor", "", inspect.getsource(noise))] * ("noise(" in uses)
+        if re.search(r"\b(inf|nan)\b", uses):
+            head.append("from math import inf, nan")
+        if "noise(" in uses:
+            head.append("from etsuite.sketch.render import noise")
         if literals.stored:
             head += ["from pathlib import Path", 'DATA = torch.load(Path(__file__).with_suffix(".pt"))']
-        if self._reaches("lower"):
+        if self._reaches("lower") or "quantized_decomposed" in uses:
             # In this order: the other way round, some kernels are registered wrongly.
-            head.append("from executorch.runtime import Runtime")
-            head += ["import executorch.kernels.quantized"] * (self.flow.quantize or "quantized_decomposed" in uses)
+            head.append("import executorch.runtime")
+            if self.flow.quantize or "quantized_decomposed" in uses:
+                head.append("import executorch.kernels.quantized")
+        if self._reaches("lower") and self.flow.requires:
+            head.append(_TOOLS_ON_PATH)
         main = self._main()
         # The model's own variables are left out: they are local, and may be named like a stage.
         rest = "\n".join([*head, "Model, samples, calibration", self.check, main])
@@ -73,48 +94,70 @@ class ScriptWriter:
         return STAGES.index(stage) <= STAGES.index(self._last)
 
     def _main(self) -> str:
-        flow, sketch = self.flow, self.sketch
-        export = f"torch.export.export({{}}, inputs, dynamic_shapes=dynamic_shapes, strict={flow.strict})"
-        head, lines = [], ["model, inputs, dynamic_shapes = case()", f"program = {export.format('model')}"]
-        if self.result.verdict == "timeout":
-            head.append("import faulthandler")
-            lines.insert(0, f"faulthandler.dump_traceback_later({self.timeout:g}, exit=True)")
-        if flow.quantize:
-            body = [f"for sample in {'calibration' if sketch.calibration else 'samples'}():", "    module(*sample)"]
-            if sketch.trace.state:  # not by its names, which a quantizer may change
-                own = '(b, b.clone()) for name, b in module.named_buffers() if "activation_post_process" not in name'
-                body = [f"state = [{own}]", *body, "for buffer, initial in state:", "    buffer.copy_(initial)"]
-            head.append("@torch.no_grad()\ndef calibrate(module):\n" + textwrap.indent("\n".join(body), " " * 4))
-            lines.append("quantized = quantize(program.module(check_guards=False), calibrate)")
-            lines += [f"program = {export.format('quantized')}"] * self._reaches("export")
+        lines = [*self._until_export(), *self._from_lower_on()]
         if self.result.stage == "compare":
-            lines += self._references(head)
-        stripped = flow.quantized_io and any(quantized_io(self.result))
-        if self._reaches("lower"):
-            lines += ["to_integers, to_floats = strip_conversions(program)"] * stripped
-            lines.append("edge = lower(program)")
-        if self._reaches("serialize"):
-            wanted = self._last == "serialize" or runs_the_pte(flow, self.result)
-            lines.append("pte = serialize(edge)" if wanted else "pte = None")
-        if self._reaches("run"):
-            inputs = "map(to_integers, samples())" if stripped else "samples()"
-            lines.append(f"actual = run(edge, pte, {inputs})")
-            lines += ["actual = list(map(to_floats, actual))"] * stripped
-        if self.result.stage == "compare":
-            mutates = any(step.target.split(".")[1].endswith("_") for step in sketch.operators) and self._reaches("run")
-            got = "got[-len(wanted) :], wanted)  # changed inputs come first" if mutates else "got, wanted)"
-            lines += ["for got, wanted in zip(actual, expected):", f"    check({got}"]
-        body_text = textwrap.indent("\n".join([*lines, f'print("{FIXED}")']), " " * 4)
-        return "\n\n".join([*head, f"def main():\n{body_text}", 'if __name__ == "__main__":\n    main()'])
+            lines += ["for got, wanted in zip(actual, expected):", "    check(got, wanted)"]
+        body = textwrap.indent("\n".join([*lines, f'print("{FIXED}")']), " " * 4)
+        imports = [f"from {step.__module__} import {step.__name__}" for step in _STEPS if f"{step.__name__}(" in body]
+        imports += [f"import {name}" for name in ("copy", "faulthandler") if f"{name}." in body]
+        return "\n\n".join([*imports, f"def main():\n{body}", 'if __name__ == "__main__":\n    main()'])
 
-    def _references(self, head: list[str]) -> list[str]:
-        head.append("@torch.no_grad()\ndef in_eager(module):")
-        head[-1] += "\n    return [[deepcopy(output) for output in module(*sample)] for sample in samples()]"
-        head.append("from copy import deepcopy")
-        graph = "in_eager(deepcopy(program).module())" if self.sketch.trace.state else "in_eager(program.module())"
-        if self.result.wrong_before_lowering:
-            return [f"actual, expected = {graph}, in_eager(Model())"]
-        return [f"expected = {graph}  # the quantized graph" if self.flow.quantize else "expected = in_eager(Model())"]
+    def _until_export(self) -> Iterator[str]:
+        trace, result = self.sketch.trace, self.result
+        options = {"strict": self.flow.strict, "writes": bool(trace.state or trace.written)}
+        export = ", ".join(["inputs, dynamic_shapes", *(f"{name}=True" for name, value in options.items() if value)])
+        samples = f"samples(), {list(trace.written)}" if trace.written else "samples()"
+        if result.verdict == "timeout":
+            yield f"faulthandler.dump_traceback_later({self.timeout:g}, exit=True)"
+        yield "model, inputs, dynamic_shapes = case()"
+        yield f"program = export_program(model, {export})"
+        if self._quantizes:
+            yield "\ndef calibrate(prepared):"
+            yield f"    observe(prepared, {'calibration' if self.sketch.calibration else 'samples'}())"
+            if result.stage == "quantize" and self.check:
+                yield f"    expected = call_model(Model(), {samples})"
+                yield f"    for got, wanted in zip(before_rounding(prepared, {samples}), expected):"
+                yield "        check(got, wanted)"
+            yield "\nquantized = quantize(program.module(check_guards=False), calibrate)"
+            if self._reaches("export"):
+                yield f"program = export_program(quantized, {export})"
+        if result.stage == "compare" or (self._reaches("run") and self._takes_integers):
+            program = "copy.deepcopy(program)" if trace.state else "program"
+            graph, model = (
+                f"call_model({program}.module(check_guards=False), {samples})",
+                f"call_model(Model(), {samples})",
+            )
+            if not self._reaches("run"):
+                yield f"actual, expected = {graph}, {model}"
+            else:
+                yield f"expected = {graph}  # the quantized graph" if self._quantizes else f"expected = {model}"
+
+    def _from_lower_on(self) -> Iterator[str]:
+        written = list(self.sketch.trace.written) if self.result.stage == "compare" else []
+        if self._reaches("lower"):
+            if self._takes_integers:
+                yield "input_formats, output_formats = strip_conversions(program)"
+            yield "edge = lower(program)"
+        if self._reaches("run") and written:
+            yield "returned = returned_inputs(edge.exported_program())"
+        if self._reaches("serialize"):
+            wanted = self.result.stage == "serialize" or runs_the_pte(self.flow, self.result)
+            yield "pte = serialize(edge)" if wanted else "pte = None"
+        if not self._reaches("run"):
+            return
+        if self.result.stage == "serialize":
+            yield "run_pte(pte, samples())"
+            return
+        inputs = "[to_integers(sample, input_formats) for sample in samples()]" if self._takes_integers else "samples()"
+        yield f"actual = run(edge, pte, {inputs})"
+        if written:
+            yield f"actual = [in_model_order(*pair, returned, {written}) for pair in zip(actual, samples())]"
+        if self._takes_integers:
+            yield "actual = [to_floats(row, output_formats, expected[0]) for row in actual]"
+
+    @property
+    def _takes_integers(self) -> bool:
+        return self.flow.quantized_io and any(quantized_io(self.result))
 
 
 def _assembled(blocks: list[str]) -> str:
@@ -123,6 +166,8 @@ def _assembled(blocks: list[str]) -> str:
     other: list[str] = []
     rest = []
     for node, text in (statement for block in blocks for statement in statements(block)):
+        if imports_etsuite(node):  # its source has been copied
+            continue
         if not isinstance(node, ast.Import | ast.ImportFrom):
             rest.append(text)
         else:

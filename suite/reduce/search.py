@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from etsuite.reduce import cuts, tensors
-from etsuite.reduce.sketch import Sketch
 from etsuite.reports.causes import signature
 from etsuite.reports.record import Result
+from etsuite.sketch.graph import Sketch
 
-_MEMORY_FAULT = re.compile(r"SIGSEGV|SIGBUS|free\(\)|malloc|corrupt")
+_DAMAGED_HEAP = re.compile(r"free\(\)|malloc|corrupt")  # the C library says so only in its last words
 
 
 class NotFaithful(Exception):
@@ -20,9 +20,16 @@ def same_failure(known: Result, found: Result) -> bool:
         return True  # the layers after a fault can dilute it
     if (known.verdict, known.stage) != (found.verdict, found.stage):
         return False
-    if known.verdict == "crash" and all(_MEMORY_FAULT.search(result.message) for result in (known, found)):
-        return True  # where damaged memory comes to light is chance
+    if known.verdict == "crash" and any(map(_damaged_memory, (known, found))):
+        # Where that comes to light is chance. A sanitizer reports it with an exit status, and no signal.
+        return all(_damaged_memory(result) or not result.signal for result in (known, found))
+    if known.wrong_before_lowering != found.wrong_before_lowering:
+        return False
     return known.verdict not in ("error", "crash") or signature(known.message) == signature(found.message)
+
+
+def _damaged_memory(result: Result) -> bool:
+    return result.signal in ("SIGSEGV", "SIGBUS") or bool(_DAMAGED_HEAP.search(result.message))
 
 
 class Search:

@@ -1,4 +1,4 @@
-"""Python source for a flow's factories, which stands without etsuite and without the file that they are in."""
+"""Python source for a flow's steps and factories, which needs neither etsuite nor the file that they are in."""
 
 import ast
 import builtins
@@ -7,6 +7,7 @@ import inspect
 import pkgutil
 import sys
 import sysconfig
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path, PurePath
 from types import FunctionType, ModuleType
@@ -35,10 +36,12 @@ class Source:
             self._named[id(factory)] = factory, name
             self._copy(factory, name)
         else:
-            bound = factory if isinstance(factory, partial) else partial(factory)
-            more = "**options" * (name == "make_pass")
-            call = self._call(bound.func, bound.args, bound.keywords, more)
-            self.blocks.append(f"def {name}({more}):\n    return {call}")
+            self.blocks.append(f"def {name}():\n    return {self.call(factory)}")
+
+    def call(self, function: Any, more: Sequence[str] = ()) -> str:
+        """An expression that calls the function, with what a `partial` binds and then the arguments in `more`."""
+        bound = function if isinstance(function, partial) else partial(function)
+        return self._call(bound.func, bound.args, bound.keywords, more)
 
     def add_import(self, statement: str) -> bool:
         """If the statement imports from etsuite, copy what it names instead."""
@@ -74,9 +77,9 @@ class Source:
             return self._name(value)
         raise NoSource(f"it holds a {kind} that is already built")
 
-    def _call(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any], more: str = "") -> str:
+    def _call(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any], more: Sequence[str] = ()) -> str:
         options = [f"{key}={self._text(value)}" for key, value in keywords.items()]
-        return f"{self._text(function)}({', '.join(filter(None, [*map(self._text, args), *options, more]))})"
+        return f"{self._text(function)}({', '.join([*map(self._text, args), *options, *more])})"
 
     def _name(self, value: Any, wanted: str = "", scope: dict[str, Any] | None = None) -> str:
         """A global name for the value, defined on first use."""
@@ -92,7 +95,7 @@ class Source:
         if _is_module(value):
             if _is_own_module(value):
                 raise NoSource(f"it passes the module {value.__name__} around")
-            self.blocks.append(f"import {value.__name__}" + f" as {name}" * (name != value.__name__))
+            self.blocks.append(f"import {_renamed(value.__name__, name)}")
         elif inspect.ismethod(value):
             self.blocks.append(f"{name} = {self._text(value.__self__)}.{value.__name__}")
         elif not _is_code(value):
@@ -100,7 +103,7 @@ class Source:
         elif _is_own(value):
             self._copy(value, name)
         elif value is getattr(sys.modules.get(module := value.__module__), known := value.__qualname__, None):
-            self.blocks.append(f"from {module} import {known}" + f" as {name}" * (name != known))
+            self.blocks.append(f"from {module} import {_renamed(known, name)}")
         else:
             raise NoSource(f"{value.__qualname__} cannot be imported")
         return name
@@ -117,7 +120,7 @@ class Source:
         for node in body:
             for alias in node.names if isinstance(node, ast.ImportFrom) and not node.level else ():
                 if (alias.asname or alias.name) in names and not _is_own_module(sys.modules[node.module]):  # type: ignore[attr-defined]
-                    return f"from {node.module} import {alias.name}" + f" as {name}" * (name != alias.name)  # type: ignore[attr-defined]
+                    return f"from {node.module} import {_renamed(alias.name, name)}"  # type: ignore[attr-defined]
         made = [node for node in found if not isinstance(node, ast.FunctionDef | ast.ClassDef)]
         if len(made) != 1 or not isinstance(made[0], ast.Assign) or ast.unparse(made[0].targets[0]) not in names:
             raise NoSource(f"it holds a {type(value).__name__} that is already built")
@@ -144,6 +147,9 @@ class _Stripper(ast.NodeTransformer):
             raise NoSource(f"it has the line `{ast.unparse(node)}`")
         self.imported |= (imported := _imported(node))
         return None if imported else node
+
+    def visit_Import(self, node: ast.Import) -> ast.AST | None:
+        return None if ast.unparse(node) == "import torch" else node  # every script has it
 
     def visit_arg(self, node: ast.arg) -> ast.arg:
         node.annotation = None
@@ -186,8 +192,16 @@ def statements(text: str) -> list[tuple[ast.stmt, str]]:
     return found
 
 
+def imports_etsuite(node: ast.stmt) -> TypeGuard[ast.ImportFrom]:
+    return isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "etsuite"
+
+
+def _renamed(known: str, name: str) -> str:
+    return known if name == known else f"{known} as {name}"
+
+
 def _imported(node: ast.stmt) -> dict[str, Any]:
-    if not isinstance(node, ast.ImportFrom) or (node.module or "").partition(".")[0] != "etsuite":
+    if not imports_etsuite(node):
         return {}
     return {alias.asname or alias.name: pkgutil.resolve_name(f"{node.module}.{alias.name}") for alias in node.names}
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from etsuite.reduce.sketch import Sketch, Step, is_channels_last, laid_out
+from etsuite.sketch.graph import Sketch, Step, is_channels_last, laid_out
+from etsuite.sketch.render import INLINE_ELEMENTS, noise
 
-INLINE_ELEMENTS = 256  # a larger tensor is not spelled out in a script
 _SMALLEST = 2  # a dimension of 1 broadcasts and has no memory format, which invites other faults
 _MOST_GROUPS = 120
 
@@ -46,10 +46,6 @@ def plainer_values(sketch: Sketch) -> Iterator[tuple[object, Sketch]]:
         pairs = zip(sketch.tensors.values(), candidate.tensors.values(), strict=True)
         if not all(_same(old, new) for old, new in pairs):
             yield key, candidate
-
-
-def noise(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
 def _groups(sketch: Sketch, size: int, axes: list[Axis]) -> Iterator[set[Axis]]:
@@ -116,4 +112,4 @@ def _rounded(_: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _same(old: torch.Tensor, new: torch.Tensor) -> bool:
-    return is_channels_last(old) == is_channels_last(new) and bool(((old == new) | (old != old)).all())
+    return old.stride() == new.stride() and bool(((old == new) | (old != old)).all())

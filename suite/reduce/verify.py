@@ -45,15 +45,17 @@ def _problem(failure: Result, status: int | None, output: str) -> str:
         return "" if failure.verdict == "timeout" else "it does not end"
     if status == 0:
         return "it passes"
+    raised = status > 0 and "Traceback (most recent call last)" in output
     if failure.verdict == "crash":
-        same = status < 0 or f"exited with status {status}" in failure.message
+        same = status < 0 or not (failure.signal or raised)
     elif failure.verdict == "timeout":
         same = "Timeout (" in output
-    elif failure.verdict == "error":
-        same = status > 0 and _mentions(output, failure.message)
+    elif failure.stage == "serialize" and failure.at_fault:  # a missing kernel, which etsuite puts in its own words
+        same = raised and (", in serialize\n" in output or ", in run_pte\n" in output)
+    elif failure.verdict == "error" or failure.stage == "lower":
+        same = raised and _mentions(output, failure.message)
     else:
-        same = status > 0 and f", in {'check' if failure.stage == 'compare' else failure.stage}\n" in output
-        same &= "AssertionError" in output
+        same = raised and ", in check\n" in output and "AssertionError" in output
     how = f"it dies of {signal.Signals(-status).name}" if status < 0 else "it fails in another way"
     return "" if same else how
 

@@ -1,3 +1,4 @@
+from etsuite.flows.arm import LOG_PATTERNS
 from etsuite.pipeline.root_cause import root_cause
 
 LOG = """\
@@ -10,7 +11,7 @@ LOG = """\
 
 
 def test_what_a_runtime_logs_at_every_start_is_no_cause():
-    message = root_cause(RuntimeError("Failed to load method forward, error: 0x1"), LOG)
+    message = root_cause(RuntimeError("Failed to load method forward, error: 0x1"), LOG, LOG_PATTERNS)
     assert message.startswith("VGFSetup.cpp: VGF resource 0 has an invalid shape")
 
 

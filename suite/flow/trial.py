@@ -1,0 +1,187 @@
+"""One case on its way through one flow."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from etsuite.flow.products import Comparison, Execution, Exported, Lowering, Quantization, Serialized, Split, Traits
+from etsuite.reports.record import AtFault, Result, Verdict
+
+if TYPE_CHECKING:
+    import torch
+    from torch.export import ExportedProgram
+
+    from etsuite.cases.case import Case, Subject
+    from etsuite.flow.definition import TestFlow
+    from etsuite.oracle.judge import QuantizedReference
+    from etsuite.oracle.reference import Reference
+    from etsuite.oracle.replay import Replay
+
+_T = TypeVar("_T")
+
+
+class Stop(Exception):
+    """Raised by a stage to end the case with this verdict."""
+
+    def __init__(self, verdict: Verdict, message: str, *, at_fault: AtFault = "", signal: str = "") -> None:
+        if verdict in ("pass", "fallback"):
+            raise ValueError(f"a stage cannot declare {verdict!r}: only the comparison can")
+        super().__init__(message)
+        self.verdict, self.at_fault, self.signal = verdict, at_fault, signal
+
+
+class NotMadeYet(AttributeError):
+    """A stage asked for the product of one that has not run."""
+
+    def __init__(self, name: str, stage: str) -> None:
+        super().__init__(f"trial.{name} is made by the {stage} stage, which has not run")
+
+
+class _MadeBy(Generic[_T]):
+    """An attribute that names its stage if it is read too early."""
+
+    def __init__(self, stage: str) -> None:
+        self._stage = stage
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, trial: Trial | None, owner: type) -> _T:
+        if trial is None:
+            return self  # type: ignore[return-value]
+        if self._name not in vars(trial):
+            raise NotMadeYet(self._name, self._stage)
+        return vars(trial)[self._name]
+
+    def __set__(self, trial: Trial, value: _T) -> None:
+        vars(trial)[self._name] = value
+
+
+class Trial:
+    """It holds the product of each stage that has run. The properties read and set the main part of a product.
+
+    `result` is the report so far. A stage may add to its `metrics` and `unchecked`; the rest follows from the products.
+    """
+
+    subject: _MadeBy[Subject] = _MadeBy("build")
+    float_program: _MadeBy[ExportedProgram] = _MadeBy("reference")
+    reference: _MadeBy[Reference] = _MadeBy("reference")
+    traits: Traits = Traits()  # reference
+    quantized_module: torch.nn.Module | None = None  # quantize
+    exported: Exported | None = None  # export
+    lowering: Lowering | None = None  # lower
+    acted: bool | None = None  # lower: a stage that sets it says itself what the backend took, in `result.credited`
+    serialized: Serialized | None = None  # serialize
+    execution: Execution | None = None  # run
+    comparison: Comparison | None = None  # compare
+
+    def __init__(
+        self,
+        case: Case,
+        flow: TestFlow,
+        result: Result,
+        workdir: Path,
+        *,
+        attach: Callable[[str, Any], None] = lambda name, value: None,
+        extras: dict[str, Any] | None = None,
+    ) -> None:
+        self.case, self.flow, self.result = case, flow, result
+        self.workdir = workdir  # empty at the start of the case, and removed after it
+        self.attach = attach  # sends a named value to whoever runs the job, at once, so that it outlives a crash
+        self.extras = {} if extras is None else extras  # for a flow's own stages and runner
+
+    def __repr__(self) -> str:
+        return f"<Trial of {self.case.id} on {self.flow.name}, at {self.result.stage or 'its start'}>"
+
+    @property
+    def mutated_buffers(self) -> tuple[str, ...]:
+        return self.traits.mutated_buffers
+
+    @mutated_buffers.setter
+    def mutated_buffers(self, names: tuple[str, ...]) -> None:
+        self.traits = dataclasses.replace(self.traits, mutated_buffers=names)
+
+    @property
+    def program(self) -> ExportedProgram:
+        if self.exported is None:
+            raise NotMadeYet("program", "export")
+        return self.exported.program
+
+    @program.setter
+    def program(self, program: ExportedProgram) -> None:
+        self.exported = Exported(program, self.exported.quantization if self.exported else None)
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return self.exported.quantization if self.exported else None
+
+    @property
+    def quantized_reference(self) -> QuantizedReference | None:
+        return self.quantization.reference if self.quantization else None
+
+    @quantized_reference.setter
+    def quantized_reference(self, reference: QuantizedReference | None) -> None:
+        found = self.quantization or (reference and Quantization(reference, 0, [], [], reference.params))
+        changed = dataclasses.replace(found, reference=reference) if found and reference else None
+        self.exported = Exported(self.program, changed)
+
+    @property
+    def edge(self) -> Any:
+        return self.require_lowering().edge
+
+    @edge.setter
+    def edge(self, edge: Any) -> None:
+        self.lowering = Lowering(edge, self.lowering.split if self.lowering else None)
+
+    @property
+    def lowered(self) -> Replay:
+        """The lowered graph, which serializing does not touch."""
+        return self.require_lowering("lowered").graph
+
+    @property
+    def delegates(self) -> list[Any]:
+        return self.lowering.delegates if self.lowering else []
+
+    @property
+    def split(self) -> Split:
+        lowering = self.require_lowering("split")
+        if lowering.split:
+            return lowering.split
+        if not self.flow.is_delegated:
+            return Split(lowering.on_cpu, [], acted=True)
+        return Split(lowering.delegated, lowering.on_cpu, acted=bool(lowering.delegated))
+
+    @property
+    def backend_acted(self) -> bool:
+        """The backend took some real work, or the flow delegates nothing by design."""
+        if self.acted is not None:
+            return self.acted
+        return self.split.acted if self.lowering else not self.flow.is_delegated
+
+    @property
+    def pte(self) -> bytes | None:
+        return self.serialized.pte if self.serialized else None
+
+    @pte.setter
+    def pte(self, pte: bytes | None) -> None:
+        self.serialized = None if pte is None else Serialized(bytes(pte))
+
+    @property
+    def outputs(self) -> list[list[Any]] | None:
+        return self.execution.outputs if self.execution else None
+
+    @outputs.setter
+    def outputs(self, outputs: list[list[Any]] | None) -> None:
+        self.execution = dataclasses.replace(self.execution or Execution(self.result.evidence, []), outputs=outputs)
+
+    @property
+    def compared(self) -> bool:
+        return self.comparison is not None and self.comparison.passed
+
+    def require_lowering(self, name: str = "edge") -> Lowering:
+        if self.lowering is None:
+            raise NotMadeYet(name, "lower")
+        return self.lowering

@@ -1,0 +1,129 @@
+"""The stages that no backend has a part in: `build` and `reference`."""
+
+import contextlib
+import dataclasses
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from etsuite.cases.case import Inputs, Subject
+from etsuite.flow.products import Traits
+from etsuite.flow.trial import Stop, Trial
+from etsuite.oracle import nodes, qdq
+from etsuite.oracle.reference import Reference
+from etsuite.oracle.replay import with_same_strides
+from etsuite.pipeline import faithfulness, operators, reporting, samples, sizes
+from etsuite.pipeline.own_code import own_code
+from etsuite.reports.record import short_op
+from etsuite.steps.lowering import export_program
+
+_STATEFUL_CALLS = 3
+
+
+def build(trial: Trial) -> None:
+    subject = trial.case.build()
+    if not isinstance(subject, Subject) or not isinstance(subject.module, torch.nn.Module) or not subject.samples:
+        raise TypeError("a case must build a Subject with a torch.nn.Module and at least one sample")
+    with contextlib.suppress(NotImplementedError):  # an exported module refuses, and has no training mode
+        subject.module.eval()
+    given = [tuple(with_same_strides(sample)) for sample in (*subject.samples, *subject.calibration)]
+    if any(isinstance(leaf, str) for leaf in pytree.tree_leaves(given[0])):
+        trial.result.unchecked.append("The runtime takes no string, so the program gets None in the place of each.")
+    inputs, split = samples.bind_strings(subject.module, given), len(subject.samples)
+    trial.subject = dataclasses.replace(subject, samples=inputs[:split], calibration=inputs[split:])
+
+
+def after_build(trial: Trial) -> None:
+    if trial.flow.adapt_inputs:
+        trial.subject = trial.flow.adapt_inputs(trial.subject)
+
+
+def export_module(trial: Trial, module: torch.nn.Module, strict: bool = False) -> ExportedProgram:
+    subject, writes = trial.subject, bool(trial.mutated_buffers or trial.traits.written_inputs)
+    with samples.restoring_buffers(module, trial.mutated_buffers):
+        return export_program(module, with_same_strides(subject.samples[0]), subject.dynamic_shapes, strict, writes)
+
+
+def reference(trial: Trial) -> None:
+    module, inputs = trial.subject.module, list(trial.subject.samples)
+    attributes = faithfulness.python_state(module)
+    with samples.restoring_buffers(module) as mutated:
+        native, written = samples.run_and_find_writes(module, inputs)
+    stateful = bool(mutated) or faithfulness.python_state(module) != attributes
+    trial.traits = Traits(tuple(mutated), written)
+    program = trial.float_program = export_module(trial, module)
+
+    if trial.subject.dynamic_shapes is not None:
+        inputs += _other_sizes(trial, program)
+    if stateful and len(inputs) == 1:
+        inputs *= _STATEFUL_CALLS
+    if written or len(inputs) != len(native):
+        with samples.restoring_buffers(module):
+            native = samples.run_eager(module, inputs, written)
+    trial.subject = dataclasses.replace(trial.subject, samples=inputs)
+    trial.reference = Reference(program, [pytree.tree_leaves(sample) for sample in inputs], native, written)
+    require_the_model(trial, trial.reference)
+
+    with own_code():
+        trial.traits = _traits(trial)
+        reporting.report_traits(trial)
+    for limit in trial.flow.limits:
+        if limit.applies(trial):
+            raise Stop("unsupported", limit.reason)
+
+
+def require_the_model(trial: Trial, exported: Reference) -> None:
+    with own_code():
+        difference = faithfulness.export_difference(exported)
+    if difference:
+        reason = faithfulness.likely_reason(trial.subject.module, trial.subject.samples)
+        raise Stop("invalid", f"the exported graph is not the model: {difference}. {reason}")
+
+
+def _other_sizes(trial: Trial, program: ExportedProgram) -> list[Inputs]:
+    subject = trial.subject
+
+    def model_takes(sample: Inputs) -> bool:
+        with contextlib.suppress(Exception), samples.restoring_buffers(subject.module):
+            samples.run_eager(subject.module, [sample])
+            return True
+        return False
+
+    with own_code():
+        found = sizes.Sizes(program)
+        declared = sizes.declared_dynamic(subject.module, subject.samples[0], subject.dynamic_shapes)
+        fixed = found.fixed(declared)
+        if fixed and len(fixed) == len(declared):
+            raise Stop("invalid", f"export fixed {', '.join(fixed)}, so the program takes no other size")
+        added = found.missing(subject.samples, model_takes)
+    trial.result.unchecked += [*(f"Export fixed {size}, so no other size was run." for size in fixed), *found.notes]
+    return added
+
+
+def _traits(trial: Trial) -> Traits:
+    graph = list(nodes.nodes_of(trial.float_program.graph, trial.float_program.graph_module))
+    exported, about = nodes.count(graph), tuple(dict.fromkeys(map(short_op, trial.case.ops)))
+    if not about and "model" not in trial.case.tags:
+        about = tuple(sorted(set(map(short_op, exported))))
+    return dataclasses.replace(
+        trial.traits,
+        came_quantized=any(map(qdq.is_dequantize, graph)),
+        about=about,
+        ops=tuple(sorted({*exported, *operators.core_ops(trial.reference)})),
+        tags=frozenset({*trial.case.tags, *_observed_tags(trial)}),
+    )
+
+
+def _observed_tags(trial: Trial) -> set[str]:
+    """The axes that can be read off any case, declared or not."""
+    tensors = [value for value in trial.reference.samples[0] if isinstance(value, torch.Tensor)]
+    tags = {str(t.dtype).removeprefix("torch.") for t in tensors if t.is_floating_point()} - {"float32"}
+    facts = {
+        "channels_last": any(not t.is_contiguous() and samples.is_dense(t) for t in tensors),
+        "strided": not all(map(samples.is_dense, tensors)),
+        "empty": any(t.numel() == 0 for t in tensors),
+        "dynamic": not sizes.one_size(trial.subject.samples),
+        "state": bool(trial.mutated_buffers),
+    }
+    return tags | {tag for tag, holds in facts.items() if holds}

@@ -1,0 +1,74 @@
+"""The stages `run` and `compare`."""
+
+import dataclasses
+
+from etsuite.cases.case import ZERO_OUTPUT
+from etsuite.flow.definition import Runner
+from etsuite.flow.products import Comparison, Execution
+from etsuite.flow.runners import HostRuntime
+from etsuite.flow.trial import Stop, Trial
+from etsuite.oracle.finding import Finding
+from etsuite.oracle.judge import Oracle
+from etsuite.oracle.replay import with_same_strides
+from etsuite.pipeline import quantized_io, reporting, sizes
+from etsuite.pipeline.own_code import own_code
+from etsuite.pipeline.root_cause import root_cause
+from etsuite.steps.eager import in_model_order
+
+
+def runner_for(trial: Trial) -> Runner:
+    """With nothing delegated there is nothing for the flow's own runner to do, and the real runtime can take it."""
+    return trial.flow.runner if trial.delegates or trial.backend_acted else HostRuntime()
+
+
+def run(trial: Trial) -> None:
+    runner, reference, returned = runner_for(trial), trial.reference, trial.lowered.written
+    if reason := runner.unavailable(trial):
+        raise Stop("lowered", reason)
+    trial.execution = Execution(runner.evidence, list(map(sizes.shapes_of, reference.samples)))
+    reporting.report_execution(trial)
+    inputs = [quantized_io.quantize_inputs(trial, with_same_strides(list(sample))) for sample in reference.samples]
+    rows = [list(row) for row in runner.run(trial, inputs)]
+    for at, (row, sample) in enumerate(zip(rows, reference.samples, strict=False)):
+        if len(row) == reference.returned + len(returned):  # or else the oracle says what is wrong
+            rows[at] = in_model_order(row, sample, returned, reference.written_inputs)
+    trial.outputs = [quantized_io.dequantize_outputs(trial, row) for row in rows]
+
+
+def oracle_for(trial: Trial) -> Oracle:
+    return Oracle(trial.reference, trial.flow.precision, trial.quantized_reference, trial.flow.output_dtypes)
+
+
+def compare(trial: Trial) -> None:
+    if (outputs := trial.outputs) is None:
+        raise Stop("lowered", "the program was not run")
+    reference, count = trial.reference, None
+    if reference.written_inputs and all(len(row) == reference.returned for row in outputs):
+        count = reference.returned
+        trial.result.unchecked.append("The inputs that the program writes were not judged: the runner omits them.")
+    with own_code():
+        oracle = oracle_for(trial)
+        trial.comparison = Comparison(judgement := oracle.judge(outputs, count))
+        right = judgement.finding.verdict == "pass"
+        proves_nothing = right and ZERO_OUTPUT not in trial.case.tags and oracle.zeros_would_pass()
+        reporting.report_judgement(trial.result, judgement)
+    if trial.subject.score and judgement.figures:
+        try:
+            trial.result.metrics.update(trial.subject.score(outputs, reference.native))
+        except Exception as error:
+            if right:
+                raise Stop("invalid", f"the case's score raised {root_cause(error)}") from error
+    if not right:
+        raise _wrong_numbers(trial, judgement.finding)
+    if proves_nothing:
+        raise Stop("invalid", "an all-zero output would pass, so the case proves nothing: give it livelier inputs")
+    trial.comparison = dataclasses.replace(trial.comparison, passed=True)
+
+
+def _wrong_numbers(trial: Trial, finding: Finding) -> Stop:
+    if finding.in_quantized_graph:
+        return Stop(finding.verdict, finding.message, at_fault="quantizer")
+    ran_the_plan = trial.execution is not None and trial.execution.evidence != "reference"
+    if trial.serialized and trial.serialized.plan_fault and ran_the_plan:
+        return Stop(finding.verdict, f"{trial.serialized.plan_fault}, and {finding.message}", at_fault="export")
+    return Stop(finding.verdict, finding.message)

@@ -1,0 +1,63 @@
+"""Running a program: on ExecuTorch's runtime, or as a graph in eager mode."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from etsuite.steps.eager import fresh
+
+CallDelegate = Callable[[Any, Sequence[Any]], Sequence[Any]]
+
+
+def run_pte(pte: bytes, samples: Iterable[Sequence[Any]]) -> list[list[Any]]:
+    from executorch.runtime import Runtime
+
+    program = Runtime.get().load_program(pte)
+    method = program.load_method("forward")
+    return [list(method.execute(sample)) for sample in samples]
+
+
+def call_graph(
+    program: Any, samples: Iterable[Sequence[Any]], run: Callable[..., Any], prepare: Callable[[Any], Any]
+) -> Iterator[tuple[list[Any], list[Any]]]:
+    """All that `run` returns for each flat sample, and that sample. `prepare` copies each weight and input first."""
+    import torch
+
+    inputs, outputs = program.graph_signature.input_specs, program.graph_signature.output_specs
+    stored = {**program.constants, **program.state_dict}
+    state = {spec.target: prepare(stored[spec.target]) for spec in inputs if spec.target in stored}
+    for sample in samples:
+        given = [prepare(value) for value in sample]
+        remaining = iter(given)
+        arguments = [next(remaining) if spec.kind.name == "USER_INPUT" else state[spec.target] for spec in inputs]
+        with torch.no_grad():
+            values = fresh(list(run(*arguments)))
+        for spec, value in zip(outputs, values, strict=True):
+            if spec.kind.name == "BUFFER_MUTATION":
+                state[spec.target] = value
+        yield values, given
+
+
+def run_graph(program: Any, samples: Iterable[Sequence[Any]], call_delegate: CallDelegate | None = None) -> list[Any]:
+    """Evaluates a lowered graph in eager mode, and hands each delegate with its inputs to `call_delegate`."""
+    import torch
+
+    class WithDelegates(torch.fx.Interpreter):
+        def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+            if call_delegate and target is torch.ops.higher_order.executorch_call_delegate:
+                return call_delegate(args[0], args[1:])
+            if target is torch.ops.higher_order.cond:
+                return (args[1] if args[0] else args[2])(*args[3])
+            return target(*args, **kwargs)
+
+        def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+            value = super().get_attr(target, args, kwargs)
+            return WithDelegates(value).run if isinstance(value, torch.fx.GraphModule) else value
+
+    def run(*arguments: Any) -> Any:
+        interpreter = WithDelegates(program.graph_module)
+        interpreter.extra_traceback = False
+        return interpreter.run(*arguments, enable_io_processing=False)
+
+    returned = [spec.kind.name.startswith("USER_") for spec in program.graph_signature.output_specs]
+    rows = call_graph(program, samples, run, fresh)
+    return [[value for value, wanted in zip(values, returned, strict=True) if wanted] for values, _ in rows]
