@@ -15,7 +15,7 @@ from etsuite.flow.definition import Stage
 from etsuite.pipeline.job import Job
 
 if TYPE_CHECKING:
-    from etsuite.pipeline.trial import Trial
+    from etsuite.flow.trial import Trial
 
 _ATTACHMENT = "cpu.left"
 _MAX_REASONS, _MAX_OPS, _MAX_MODULES = 12, 8, 2
@@ -44,11 +44,11 @@ def left_on_cpu(attachments: Mapping[str, Any]) -> list[LeftOnCpu]:
 
 def _lower(own: Stage | None, trial: Trial) -> None:
     from etsuite.explain.cpu_reasons import Reasons
-    from etsuite.pipeline import stages
+    from etsuite.pipeline.execute import stage_of
 
     reasons = Reasons()
     with reasons.listening():
-        (own or trial.flow.stages.get("lower") or stages.lower)(trial)
+        (own or stage_of(trial, "lower"))(trial)
     left = reasons.for_program(trial.edge.exported_program())
     trial.attach(_ATTACHMENT, [LeftOnCpu(**fields) for fields in left])
 

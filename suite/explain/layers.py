@@ -16,7 +16,7 @@ from etsuite.pipeline.job import Job, Listener, StageList
 from etsuite.workers.pool import Pool
 
 if TYPE_CHECKING:
-    from etsuite.pipeline.trial import Trial
+    from etsuite.flow.trial import Trial
 
 __all__ = ["TARGET_DB", "FloatLayers", "Layer", "LayerReport", "Range", "explain_layers", "render"]
 
@@ -45,7 +45,7 @@ def explain_layers(
 ) -> LayerReport:
     """Rank the layers of the job's model. If it is under the target, find layers to leave in float, and check them."""
     if job.flow.quantizer is None:
-        how = "quantizes in a stage of its own, with no quantizer=" if job.flow.quantize else "does not quantize"
+        how = "quantizes in its own way, with no quantizer=" if job.flow.quantize else "does not quantize"
         return LayerReport(target_db=target_db, note=f"There is no ranking of layers: {job.flow.name} {how}.")
     marking = partial(_marking_quantizer, job.flow.quantizer)
     job = dataclasses.replace(job, keep_artifacts=None)
@@ -117,10 +117,10 @@ def _marking_quantizer(make_quantizer: Callable[[], Any]) -> Any:
 
 def _quantize_for_ranking(own: Stage | None, trial: Trial) -> None:
     from etsuite.explain.layers_quantizing import keeping_float_weights
-    from etsuite.pipeline import stages
+    from etsuite.pipeline.execute import stage_of
 
     with keeping_float_weights():
-        (own or trial.flow.stages.get("quantize") or stages.quantize)(trial)
+        (own or stage_of(trial, "quantize"))(trial)
 
 
 def _rank(target_db: float, trial: Trial) -> None:

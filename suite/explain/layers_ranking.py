@@ -15,10 +15,10 @@ from etsuite.explain.layers_quantizing import names_before_converting
 from etsuite.explain.layers_report import FloatLayers, Layer, LayerReport, Range
 from etsuite.explain.layers_search import larger_sets, smallest_set
 from etsuite.explain.layers_setup import write_setup
+from etsuite.flow.trial import Trial
 from etsuite.oracle import qdq
 from etsuite.oracle.finding import EXACT_DB, pooled, snr_db
 from etsuite.oracle.replay import fresh, is_float
-from etsuite.pipeline.trial import Trial
 
 _MAX_SAMPLES = 16  # every layer costs two runs of each
 _FLOAT_DB = 60.0  # a model in float that is further than this from itself has been changed
@@ -37,6 +37,9 @@ def worst_snr(actual: Sequence[Sequence[Any]], expected: Sequence[Sequence[Any]]
 
 def rank(trial: Trial, target_db: float, progress: Callable[[str], None]) -> tuple[LayerReport, list[FloatLayers]]:
     """The ranking, and the sets of layers to check, the smallest first. The trial was quantized for ranking."""
+    if trial.traits.came_quantized:
+        note = "There is no ranking of layers: the model came quantized, so there is no float model to compare with."
+        return LayerReport(target_db=target_db, note=note), []
     converted = trial.quantized_module
     if not isinstance(converted, fx.GraphModule) or not (original := names_before_converting(converted)):
         note = f"There is no ranking of layers: {trial.flow.name} does not give its quantizer to prepare_pt2e."

@@ -25,7 +25,7 @@ class Layer(msgspec.Struct, frozen=True, kw_only=True):
 
     module: str  # the innermost that calls it; empty for the model's own forward
     op: str  # "aten.linear.default", or "input" or "output" where the quantizer rounds those by themselves
-    node: str  # its name in the exported float model
+    node: str  # its name in the exported float model, or among the parts that the quantizer split an operator into
     snr_db: float  # of its own output, when no other layer is quantized
     gain_db: float  # what the model gains if only this layer is left in float
     alone_db: float  # the model's SNR when no other layer is quantized

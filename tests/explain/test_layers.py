@@ -50,6 +50,12 @@ class Scaled(nn.Module):
         return self.linear(x) * self.gain * self.gain.reciprocal()
 
 
+class Prequantized(nn.Module):
+    def forward(self, x):
+        ops, params = torch.ops.quantized_decomposed, (0.05, 0, -128, 127, torch.int8)
+        return ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *params), *params).tanh()
+
+
 def case_of(make):
     def build():
         torch.manual_seed(0)
@@ -190,8 +196,9 @@ def test_a_set_that_falls_short_gives_way_to_one_that_makes_up_for_it():
 @pytest.mark.parametrize(
     ("flow", "make", "changes", "said"),
     [
-        ("xnnpack_dynamic_int8_int4_weights", Scaled, {}, "quantizes in a stage of its own"),
+        ("xnnpack_dynamic_int8_int4_weights", Scaled, {}, "quantizes in its own way"),
         (XNNPACK, Scaled, {"stages": {"quantize": lambda trial: None}}, "does not give its quantizer to prepare_pt2e"),
+        (XNNPACK, Prequantized, {}, "came quantized"),
         (XNNPACK, nn.Tanh, {}, "rounded nothing"),
         (XNNPACK, lambda: nn.Linear(3, 3), {}, "invalid at reference"),
     ],
