@@ -6,6 +6,7 @@ import re
 import shlex
 from pathlib import Path
 
+from etsuite.explain.report import place
 from etsuite.reduce.reduction import Reduction
 from etsuite.reduce.script import Script
 from etsuite.reduce.verify import Verification
@@ -29,6 +30,9 @@ def findings(reduction: Reduction, script: Script, verification: Verification) -
         where = f" ({', '.join(filter(None, [f'node {culprit.name}', culprit.origin]))})"
         others = some(step.target for step in left if step is not culprit)
         lines.append(f"The first to go wrong is {culprit.target}{where}{others and f', together with {others}'}.")
+    if (explanation := reduction.explanation) and explanation.culprit:
+        role = "culprit" if explanation.culprit.confirmed else "main suspect"
+        lines.append(f"The {role} is {place(explanation.culprit)}. {explanation.sentence}")
     if not reduction.finished:
         lines.append(f"The search was stopped early, so the {'tensors' if culprit else 'graph'} may shrink further.")
     lines += script.gaps
@@ -40,7 +44,8 @@ def findings(reduction: Reduction, script: Script, verification: Verification) -
 
 
 def render_report(reduction: Reduction, path: Path, script: Script, verification: Verification) -> str:
-    result, env = reduction.result, reduction.flow.env()
+    result, env, whole = reduction.result, reduction.flow.env(), reduction.original.message
+    nodes = [printable(line) for line in reduction.explanation.nodes] if reduction.explanation else []
     roles = dict.fromkeys(reduction.sketch.constants, "constant")
     tensors = [
         [name, roles.get(name, "input"), str(list(t.shape)), str(t.dtype), _FORMATS[is_channels_last(t)]]
@@ -53,7 +58,7 @@ def render_report(reduction: Reduction, path: Path, script: Script, verification
         "Delegated": ", ".join(result.delegated_ops),
         "Left to the CPU": ", ".join(result.cpu_ops),
         "Numbers from": "" if result.evidence == "none" else result.evidence,
-        "In the whole model": first_line(reduction.original.message) * (reduction.original.message != result.message),
+        "In the whole model": first_line(whole) if whole != result.message else "",
         "Seed": str(reduction.seed),
         "Versions": ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _PACKAGES),
         "Host": f"Python {platform.python_version()}, {platform.system()} {platform.machine()}",
@@ -67,6 +72,7 @@ def render_report(reduction: Reduction, path: Path, script: Script, verification
         markdown(" ".join(findings(reduction, script, verification))),
         "\n".join(f"- {name}: {markdown(value)}" for name, value in facts.items() if value),
         Table(["tensor", "role", "shape", "dtype", "memory format"], tensors).markdown().rstrip(),
+        *([_fenced("\n".join(nodes), "diff")] if nodes else []),
         f"## To reproduce\n\nSave the script below, and run it.{data}",
         _fenced(printable(command), "sh"),
         _fenced(script.text, "python"),

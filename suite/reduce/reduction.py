@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 
 from etsuite.cases.case import Case
+from etsuite.explain.culprit import find_culprit
+from etsuite.explain.explanation import Explanation
 from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.job import DEFAULT_STAGES, REWRITTEN_OUTPUTS, Job, Listener, StageList
 from etsuite.reduce.capture import save_samples, save_sketch
@@ -49,11 +51,13 @@ class Reduction:
     attempts: int
     check: str
     timeout: float
+    explanation: Explanation | None = None  # of the reduced model
 
     @property
     def culprit(self) -> Step | None:
         """No operator of a minimal graph can go, so the failure first shows at the last, or at the wrong output."""
-        if not self.graph_is_minimal or not self.sketch.operators:
+        # A memory plan that is wrong is no operator's fault.
+        if not self.graph_is_minimal or not self.sketch.operators or self.result.at_fault == "export":
             return None
         steps = {step.name: step for step in self.sketch.steps}
         output = dict(enumerate(self.sketch.outputs)).get(-1 if self.result.output is None else self.result.output)
@@ -90,7 +94,7 @@ class Reducer:
     def close(self) -> None:
         self._pool.close()
 
-    def reduce(self, case: Case, seed: int = 0, budget: float = 150.0) -> Reduction:
+    def reduce(self, case: Case, seed: int = 0, budget: float = 150.0, *, explain: bool = True) -> Reduction:
         """After `budget` seconds of searching, or on Ctrl-C, the smallest failing model so far is the answer."""
         self._attempts = 0
         with tempfile.TemporaryDirectory() as folder:
@@ -118,6 +122,10 @@ class Reducer:
             check = self._check(case, seed, search, Path(folder, "outputs")) if wrong_numbers else ""
             if self._flow.adapt_inputs or "quantize" in self._flow.stages:
                 search.sketch = self._as_fed(case, seed, search.sketch, Path(folder, "samples"))
+        explanation = None
+        if explain:
+            self._say("looking for the culprit")
+            explanation = find_culprit(self._pool, self._job(case, seed, DEFAULT_STAGES, search.sketch), search.result)
         return Reduction(
             case=case,
             flow=self._flow,
@@ -131,6 +139,7 @@ class Reducer:
             attempts=self._attempts,
             check=check,
             timeout=self._timeout or max(case.timeout or 0.0, self._flow.timeout),
+            explanation=explanation,
         )
 
     def _tick(self) -> None:
@@ -159,10 +168,12 @@ class Reducer:
     ) -> Result:
         self._tick()
         self._attempts += 1
+        return self._pool.run_once(self._job(case, seed, stages, sketch), listener=listener)
+
+    def _job(self, case: Case, seed: int, stages: StageList, sketch: Sketch) -> Job:
         # Without its trace, which can be large.
         bare = Sketch(sketch.steps, sketch.outputs, sketch.constants, sketch.samples, sketch.calibration)
-        smaller = Case(case.id, partial(build_subject, bare), timeout=case.timeout)
-        return self._pool.run_once(Job(smaller, self._flow, seed, stages), listener=listener)
+        return Job(Case(case.id, partial(build_subject, bare), timeout=case.timeout), self._flow, seed, stages)
 
     def _as_fed(self, case: Case, seed: int, sketch: Sketch, path: Path) -> Sketch:
         stages = DEFAULT_STAGES[: 3 if "quantize" in self._flow.stages else 1]

@@ -48,7 +48,8 @@ def test_a_wrong_result_fails_the_script_until_it_is_mended(xnnpack, tmp_path, c
     assert reduction.operators_before >= 30
     assert [step.target for step in reduction.sketch.operators] == ["aten.addmm.default"]
     script = reduction.write_script(path := tmp_path / "repro.py")
-    assert verify(path, reduction.result, {}, 600).problem == ""
+    assert (verification := verify(path, reduction.result, {}, 600)).problem == ""
+    assert "executorch/backends/xnnpack/" in render_report(reduction, path, script, verification).partition("```")[0]
     # The portable kernel is right, as a mended backend would be.
     path.write_text(script.text.replace("return XnnpackPartitioner()", "return []"))
     runpy.run_path(str(path), run_name="__main__")

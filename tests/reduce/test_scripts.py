@@ -46,7 +46,7 @@ def write_script(registry, cases, tmp_path_factory):
             while reducers:
                 reducers.popitem()[1].close()
             reducers[name] = Reducer(dataclasses.replace(flow, preload=None), say=lambda _: None)
-        reduction = reducers[name].reduce(cases[case], budget=0)
+        reduction = reducers[name].reduce(cases[case], budget=0, explain=False)
         path = tmp_path_factory.mktemp("script") / "repro.py"
         return reduction, path, reduction.write_script(path)
 
@@ -71,7 +71,7 @@ def test_a_script_takes_a_tuple_of_partitioners_and_passes_once_the_fault_is_gon
 
     flow = dataclasses.replace(registry.flows["xnnpack"], partitioner=partitioners, preload=None)
     with closing(Reducer(flow, say=lambda _: None)) as reducer:
-        reduction = reducer.reduce(cases["written_input[addmm_alpha]"], budget=0)
+        reduction = reducer.reduce(cases["written_input[addmm_alpha]"], budget=0, explain=False)
     script = reduction.write_script(path := tmp_path / "repro.py")
     with pytest.raises(AssertionError, match="not close"):
         runpy.run_path(str(path), run_name="__main__")
