@@ -98,7 +98,8 @@ def quantized_nodes(graph: fx.Graph) -> set[fx.Node]:
             fed = any(is_dequantize(source) or source in found for source in inputs)
             # A comparison of quantized values gives booleans, which have no quantize node after them.
             exact = all(map(is_dequantize, inputs)) and not _has_float(node.meta.get("val"))
-            if weighted or (fed and (exact or reaches_quantize(node))):
+            from_nothing = not _has_float([source.meta.get("val") for source in inputs])  # such as `full`
+            if weighted or (fed and exact) or ((fed or from_nothing) and reaches_quantize(node)):
                 found.add(node)
     return found
 
