@@ -32,6 +32,7 @@ _HOLDS_TOSA = ("TOSABackend", ETHOS_U)
 def dialect() -> Dialect:
     return Dialect(
         evaluate=_evaluate,
+        namespaces=("tosa",),
         metadata=(_INPUTS, _OUTPUTS, *_STORAGE),
         ignored_metadata=_QUANTIZER_RECORDS,
         read_values=_read,

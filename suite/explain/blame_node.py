@@ -12,7 +12,8 @@ _NOT_ONLY_THE_VISITOR = "The fault is in this code, in a helper that it calls, o
 
 
 def from_nodes(runs: Runs, watched: Watched, evidence: Evidence) -> Explanation:
-    all_right = "every graph is right" if evidence.graphs and not evidence.changes else "no graph is known to be wrong"
+    graphs_right = bool(evidence.graphs) and not evidence.changes
+    all_right = "every graph is right" if graphs_right else "no graph is known to be wrong"
     if evidence.ignored:
         return _ignored(evidence.ignored)
     if visit := evidence.first_wrong:
@@ -31,14 +32,16 @@ def from_nodes(runs: Runs, watched: Watched, evidence: Evidence) -> Explanation:
     if point.inputs:
         sentence += ", and works when it ends at the node's inputs" if failure.inputs_work else ", or perhaps before it"
     if (point.node.name, point.node.op) in shown.on_cpu:
-        # With a delegate in the program, what it hands to the kernel may be at fault.
-        confirmed = failure.inputs_work and not shown.visits and bool(evidence.graphs) and not evidence.changes
-        confirmed = confirmed and point.node.op.count(".") == 2  # an operator, and no control flow
+        # What a delegate or a pass of the flow hands to the kernel may be at fault, and so may what a kernel refuses.
+        alone = failure.inputs_work and not shown.visits and not evidence.own_passes
+        is_operator = point.node.op.count(".") == 2
+        confirmed = alone and is_operator and graphs_right and runs.plain.verdict in WRONG_NUMBERS
         sentence = f"{'Confirmed' if confirmed else 'Suspected'}: {sentence}. The node runs on the CPU."
-        kernel = Culprit(f"the CPU kernel of {point.node.op}", "", 0, confirmed)
+        kernel = Culprit(f"the CPU kernel of {point.node.op}", "", 0, confirmed)  # its source is not installed
         explanation = Explanation(culprit=kernel, sentence=sentence, node=point.node, nodes=[point.line])
         feeding = [visit for visit in shown.visits[::-1] if not visit.inserted][:1]
         explanation.suspects = [suspect(visit.code, "Its delegate feeds the kernel.") for visit in feeding]
+        explanation.suspects += [suspect(code, "It changed the graph.") for code in evidence.own_passes]
         return explanation
     if not (visits := _likely_visits(failure)):
         sentence = f"No culprit was found: {sentence}."
@@ -100,6 +103,9 @@ def _ignored(ignored: Ignored) -> Explanation:
     if not ignored.same_bytes:
         return _visited(ignored.visit, f"{sentence}.")
     visit = ignored.visit
-    sentence = f"Confirmed: this code drops {arguments}. E{sentence[1:]}. The delegate's bytes are the same without."
+    sentence = (
+        f"Confirmed: this code drops {arguments}. The last graph is right, and without that it gives the backend's "
+        "wrong answer. The delegate's bytes are the same either way."
+    )
     culprit = msgspec.structs.replace(visit.code, confirmed=True)
     return Explanation(culprit=culprit, sentence=sentence, node=visit.node, nodes=[visit.line])

@@ -27,13 +27,17 @@ def find_culprit(
 ) -> Explanation:
     """`result` is that of a plain run of `job`. `write_file`, if given, gets each graph and each backend's files."""
     runs, dump = Runs(pool, job, result, progress, write_file), write_file is not None
+    if result.at_fault == "etsuite":
+        return Explanation(sentence="etsuite's own code failed, and no backend is to blame. Please report it.")
     watchable = result.stage in (*_BEFORE_RUNNING, "run", "compare")
     if result.verdict not in (*WRONG_NUMBERS, "error", "crash", "timeout") or not watchable:
         if dump and watchable:
             progress("lowering it again, to write its graphs")
             runs.run(Probe("serialize", dump=True))
-        if result.verdict in ("invalid", "error", "crash", "timeout"):
-            return Explanation(culprit=result.culprit, sentence="The case fails before any backend code has run.")
+        if result.verdict == "invalid":
+            return Explanation(culprit=result.culprit, sentence="The case itself is at fault, and not the backend.")
+        if result.verdict in ("error", "crash", "timeout"):
+            return Explanation(culprit=result.culprit, sentence="The case fails outside the stages of a backend.")
         return Explanation(sentence=_NOTHING_TO_BLAME.get(result.verdict, "Nothing failed, so nothing is blamed."))
 
     progress("running it again, and watching the passes")
@@ -64,13 +68,19 @@ def _explain_behaviour(runs: Runs, watched: Watched, evidence: Evidence) -> Expl
     """For wrong numbers, and for a program that fails as it runs."""
     if explanation := blame_pass.from_graphs(runs, evidence):
         return explanation
+    if runs.plain.stage in _BEFORE_RUNNING:  # nothing was raised: a check of the pipeline refused the graph
+        passes = [suspect(code, "It changed the graph.") for code in evidence.own_passes[1:]]
+        if not evidence.own_passes:
+            return Explanation(sentence="No culprit was found: none of the flow's passes changed the graph.")
+        sentence = "Suspected: it is the last of the flow's passes to change the graph that was refused."
+        return Explanation(culprit=evidence.own_passes[0], sentence=sentence, suspects=passes)
     explanation = blame_node.from_nodes(runs, watched, evidence)
     blame_pass.add_unjudged_passes(runs, evidence, explanation)
     return explanation
 
 
 def _explain_error(runs: Runs, watched: Watched, place: Place, evidence: Evidence) -> Explanation:
-    explanation = Explanation(culprit=place.code, node=place.node, sentence="The error was raised here.")
+    explanation = Explanation(culprit=place.code, node=place.node, sentence="The error came from this line.")
     if place.helper:
         explanation.suspects.append(suspect(place.helper, "It is the function that raised the error."))
     visit = next((visit for visit in evidence.visits if place.node and visit.node.name == place.node.name), None)
@@ -78,14 +88,13 @@ def _explain_error(runs: Runs, watched: Watched, place: Place, evidence: Evidenc
         explanation.node, explanation.nodes = visit.node, [visit.line]
         explanation.suspects += blame_node.passes_behind(visit)
     first = evidence.changes[0] if evidence.changes else None
-    if first and first.is_pass and first.moves_answer and not first.new_metadata and first.status != "unknown":
-        reason = f"The graph is right before this pass and not after it: {first.problem}."
+    if first and first.is_pass and first.moves_answer and not first.brought_in and first.status != "unknown":
+        reason = f"graph is right before this pass and wrong after it ({first.problem})."
         if first.status == "broken" or first.misshapen:
-            raiser = suspect(place.code, "It raised the error, on that graph.")
-            explanation = Explanation(culprit=first.code, node=first.node, nodes=first.nodes, suspects=[raiser])
-            explanation.sentence = f"Suspected: {reason[0].lower()}{reason[1:]}"
+            explanation = blame_pass.explanation_of(first, f"the {reason}")
+            explanation.suspects = [suspect(place.code, "It raised the error, on that graph.")]
             return explanation
-        explanation.suspects.insert(0, suspect(first.code, reason))
+        explanation.suspects.insert(0, suspect(first.code, f"The {reason}"))
     if not evidence.error_in_pass and evidence.last_pass:
         explanation.suspects.append(suspect(evidence.last_pass, "It is the last pass that changed the graph."))
     if explanation.node is None and runs.plain.stage in ("lower", "serialize"):

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-from typing import Any
 
 import torch
 from torch import fx
@@ -16,16 +15,18 @@ from etsuite.explain.listing import list_graph
 from etsuite.explain.snapshot import Camera
 from etsuite.explain.source import describe_node
 from etsuite.flow.products import Exported
+from etsuite.flow.trial import Trial
 from etsuite.oracle import qdq
 from etsuite.oracle.judge import QuantizedReference
 from etsuite.oracle.reference import Reference
-from etsuite.oracle.replay import Replay, is_float, producer
+from etsuite.oracle.replay import Replay, input_nodes, producer
 from etsuite.pipeline import quantized_io
-from etsuite.pipeline.trial import Trial
 
 
 def _end_for(node: fx.Node) -> fx.Node | None:
     """A quantized operator ends with its dequantize. One that is fused with the next cannot be an end."""
+    if qdq.is_quantize(node) and not qdq.static_params(node):  # it takes its scales from other nodes
+        return next(filter(qdq.is_dequantize, node.users), None)
     if node.op != "call_function" or qdq.is_qdq(producer(node)) or not isinstance(node.meta.get("val"), torch.Tensor):
         return None
     for user in node.users:
@@ -41,7 +42,7 @@ def cut_points(program: ExportedProgram, dialect: Dialect) -> CutPoints:
     lines = {node.name: line for node, line in list_graph(snapshot).lines.items()}
     points: dict[str, CutPoint] = {}
     nearest: dict[fx.Node, tuple[str, ...]] = {}
-    live = set(quantized_io.input_nodes(program))
+    live = set(input_nodes(program))
     for node in program.graph.nodes:
         nearest[node] = tuple(dict.fromkeys(name for source in node.all_input_nodes for name in nearest[source]))
         if live.intersection(node.all_input_nodes):  # a backend may fold the rest into constants
@@ -70,20 +71,13 @@ def cut(program: ExportedProgram, name: str) -> None:
         call.out_spec = pytree.tree_structure((0,))
 
 
-class _Unrounded(fx.Interpreter):
-    """Leaves activations in float. That stands in for the float model, which has no value for a node of this graph."""
-
-    def run_node(self, n: fx.Node) -> Any:
-        if qdq.static_params(n) and is_float(value := self.env[n.all_input_nodes[0]]):
-            return value if qdq.is_dequantize(n) or all(map(qdq.is_dequantize, n.users)) else super().run_node(n)
-        return super().run_node(n)
-
-
 def expect_from(trial: Trial, program: ExportedProgram) -> None:
     """Have the rest of the pipeline judge the backend against this program's graph in eager."""
     samples = [quantized_io.quantize_inputs(trial, sample) for sample in trial.reference.samples]
-    replay = Replay(program)
-    trial.reference = Reference(program, samples, [outputs.values for outputs in replay.run(samples, _Unrounded)])
+    replay = Replay(program, trial.reference.written_inputs)
+    # The float model has no value for a node of this graph. The graph without its rounding stands in for it.
+    native = [outputs.values for outputs in replay.run(samples, qdq.Unrounded)]
+    trial.reference = Reference(program, samples, native, replay.written)
     if trial.quantization:
         found = dataclasses.replace(trial.quantization, reference=QuantizedReference(replay, samples), integer_io=None)
         trial.exported = Exported(trial.program, found)

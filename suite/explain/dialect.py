@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import fx
 
-    from etsuite.pipeline.trial import Trial
+    from etsuite.flow.trial import Trial
 
 
 def call_operator(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -22,6 +22,8 @@ class Dialect:
 
     # The value of a node, given those of its arguments. It raises NotImplementedError for a node that it does not know.
     evaluate: Callable[[fx.Node, Sequence[Any], Mapping[str, Any]], Any] = call_operator
+    # The namespaces of the operators that `evaluate` computes itself, without the backend's code.
+    namespaces: Collection[str] = ()
     # The keys of `node.meta` that `evaluate` honours, or that only say how a value is stored.
     metadata: Collection[str] = ()
     # The keys that no visitor reads. Listings leave them out.

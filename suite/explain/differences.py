@@ -8,27 +8,38 @@ import torch
 from torch import fx
 
 from etsuite.explain.answers import same_value
+from etsuite.explain.dialect import Dialect
 from etsuite.explain.evaluation import Overwrite
 from etsuite.explain.evidence import Change
 from etsuite.explain.listing import Listing, list_graph
 from etsuite.explain.snapshot import Snapshot, extra_metadata, stable_repr
-from etsuite.explain.source import describe_node, target_name
+from etsuite.explain.source import describe_node, target_name, within
 from etsuite.explain.watch import Step
+from etsuite.oracle.replay import op_name
 
-_SHOWN = 6  # nodes on each side
+# Where operators and functions come from that mean the same to every backend.
+_STANDARD = (
+    "aten", "prims", "quantized_decomposed", "dim_order_ops", "executorch_prim", "EDGE_DO_NOT_DECOMP",
+    "torch", "torchao", "executorch", "_operator", "math", "builtins",
+)  # fmt: skip
+_SHOWN, _SHOWN_CONSTANTS = 6, 3  # nodes on each side
 _MOVES = ("permute", "view", "transpose", "reshape", "clone", "getitem", "to_copy", "to_dim_order_copy", "alloc")
 
 
-def new_metadata(before: Snapshot, after: Snapshot) -> set[str]:
-    """The keys under which a pass has noted something."""
-    old, new = (
-        Counter((key, stable_repr(value)) for node in graph.nodes() for key, value in extra_metadata(node).items())
-        for graph in (before, after)
-    )
-    return {key for key, _ in new - old}
+def unexplained(graph: Snapshot, dialect: Dialect) -> Counter[tuple[str, str]]:
+    """The metadata that the dialect does not cover, and the operators that run on the backend's own word."""
+    found: Counter[tuple[str, str]] = Counter()
+    for node in graph.nodes():
+        noted = [(key, value) for key, value in extra_metadata(node).items() if key not in dialect.metadata]
+        found.update((f"the metadata {key}", stable_repr(value)) for key, value in noted)
+        module = getattr(node.target, "__module__", None) or ""
+        namespace = op_name(node).partition(".")[0] or module.partition(".")[0]
+        if node.op == "call_function" and namespace not in (*_STANDARD, *dialect.namespaces):
+            found[f"the operator {target_name(node)}", ""] += 1
+    return found
 
 
-def only_moves_data(op: str) -> bool:
+def _only_moves_data(op: str) -> bool:
     return any(word in op.lower() for word in _MOVES)
 
 
@@ -36,23 +47,33 @@ def describe(change: Change, step: Step, before: Snapshot, old: dict[fx.Node, An
     """`old` and `new` hold the values of the nodes before and after the step, where those are known."""
     first = list_graph(before)
     second = list_graph(step.graph, first)
-    removed = _telling(_changed(first, second), _astray(before, old, new))
+    lost = _astray(before, old, new)
+    removed = _telling(_changed(first, second), lost)
     added = _telling(_changed(second, first), _astray(step.graph, new, old))
-    for sign, listing, nodes in (("-", first, removed), ("+", second, added)):
-        change.nodes += [f"{sign} {listing.lines[node]}" for node in nodes[:_SHOWN]]
-        if len(nodes) > _SHOWN:
-            change.nodes.append(f"{sign} ... and {len(nodes) - _SHOWN} more")
-    operators = [_operators(nodes[:_SHOWN]) for nodes in (removed, added)]
-    described = [describe_node(node) for node in (*operators[0], *operators[1])]
+    change.nodes = [*_shown("-", first, removed), *_shown("+", second, added)]
+
+    # The first operator to go wrong may be as it was, with a weight that the pass changed.
+    victim = _operators([node for node in first.lines if node in lost])[:1]
+    if victim and victim[0] not in removed:
+        change.nodes.append(f"  {first.lines[victim[0]]}")
+    old_operators, new_operators = _operators(removed), _operators(added)[:_SHOWN]
+    described = [describe_node(node) for node in (*victim, *old_operators[:_SHOWN], *new_operators)]
     change.node = next((node for node in described if node.file), described[0] if described else None)
 
-    if helper := next((step.helpers[node] for node in operators[0] if node in step.helpers), None):
-        change.code = msgspec.structs.replace(helper, name=f"{helper.name}, in {step.code.name}")
+    if helper := next((step.helpers[node] for node in old_operators if node in step.helpers), None):
+        change.code = within(helper, step.code)
     elif step.edits:
-        lines = dict(reversed(step.edits))
-        ops = [target_name(node) for node in (*operators[1][::-1], *operators[0])]
-        line = next((lines[op] for op in sorted(ops, key=only_moves_data) if op in lines), step.edits[0][1])
-        change.code = msgspec.structs.replace(step.code, line=line)
+        places = dict(reversed(step.edits))
+        ops = sorted((target_name(node) for node in (*new_operators[::-1], *old_operators)), key=_only_moves_data)
+        place = next((places[op] for op in ops if op in places), step.edits[0][1])
+        change.code = msgspec.structs.replace(place, name=step.code.name)
+
+
+def _shown(sign: str, listing: Listing, nodes: list[fx.Node]) -> list[str]:
+    constants = [node for node in nodes if node.op != "call_function"]
+    chosen = [node for node in nodes if node not in constants[_SHOWN_CONSTANTS:]][:_SHOWN]
+    lines = [f"{sign} {listing.lines[node]}" for node in chosen]
+    return [*lines, f"{sign} ... and {len(nodes) - len(chosen)} more"] if len(nodes) > len(chosen) else lines
 
 
 def describe_overwrite(change: Change, graph: Snapshot, overwrite: Overwrite) -> None:
@@ -65,7 +86,7 @@ def describe_overwrite(change: Change, graph: Snapshot, overwrite: Overwrite) ->
 
 def _operators(nodes: list[fx.Node]) -> list[fx.Node]:
     operators = [node for node in nodes if node.op == "call_function"]
-    return [node for node in operators if not only_moves_data(target_name(node))] or operators
+    return [node for node in operators if not _only_moves_data(target_name(node))] or operators
 
 
 def _changed(listing: Listing, other: Listing) -> list[fx.Node]:

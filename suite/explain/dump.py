@@ -11,7 +11,7 @@ _INDEX = ".etsuite-dump"
 
 class Dump:
     def __init__(self, folder: Path) -> None:
-        """Checks the folder at once. It is changed only when the first file comes."""
+        """Checks the folder at once. An earlier dump is removed only when the first new file comes."""
         self.folder, self.written = folder, list[str]()
         if folder.exists() and not folder.is_dir():
             raise UsageError(f"--dump {folder}: that is a file. Name a folder.")

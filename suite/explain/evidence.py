@@ -32,7 +32,9 @@ class Change:
     same_answer: bool  # as the wrong one that is being explained
     moves_answer: bool  # its answer differs from that of the graph before
     misshapen: bool = False  # its outputs have the wrong number, shape or type
-    new_metadata: list[str] = field(default_factory=list)  # keys that it wrote, and that the flow does not explain
+    # What eager may be misreading, since the flow's dialect does not cover it: keys of metadata, and operators.
+    unexplained: list[str] = field(default_factory=list)
+    brought_in: list[str] = field(default_factory=list)  # those of them that this step added
     node: NodeInfo | None = None
     nodes: list[str] = field(default_factory=list)
 
@@ -81,6 +83,7 @@ class Evidence:
     error: Place | None = None
     error_in_pass: bool = False  # or in a backend's `preprocess`
     last_pass: Culprit | None = None  # that changed the graph
+    own_passes: list[Culprit] = field(default_factory=list)  # the flow's, outside delegates, the latest first
     visits: list[Visit] = field(default_factory=list)
     ignored: Ignored | None = None
     first_wrong: Visit | None = None  # where the backend's own values first leave the graph's

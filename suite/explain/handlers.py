@@ -137,5 +137,6 @@ class PassTracer:
     def __call__(self, frame: FrameType, event: str, _: Any) -> None:
         if (node := node_handed(frame)) is not None:
             self._announce(node)
-            if frame.f_back and frame.f_back.f_code.co_filename == self._file != frame.f_code.co_filename:
+            handed_on = frame.f_back and frame.f_back.f_code.co_filename == self._file != frame.f_code.co_filename
+            if handed_on and not is_visitor(frame):
                 self.helpers.setdefault(node.name, code_at(frame.f_code))

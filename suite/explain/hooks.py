@@ -110,7 +110,7 @@ def _wrap_quantizing(hooks: Hooks) -> None:
     _for_each_class(Quantizer, lambda cls: _wrap_method(hooks, cls, "transform_for_annotation"))
     _for_each_class(Quantizer, lambda cls: _wrap_method(hooks, cls, "annotate"))
     for name, function in list(vars(quantize_pt2e).items()):
-        if name.startswith("_fuse_") or name == "prepare":
+        if inspect.isfunction(function) and not name.endswith("_pt2e"):
             setattr(quantize_pt2e, name, _wrapped(hooks, function))
 
 

@@ -9,35 +9,24 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from etsuite.explain.evidence import CutPoints, Evidence, Place
+from etsuite.explain.request import CUT_POINTS, EVIDENCE, FILE, PLACE, PROGRESS, Request
 from etsuite.flow.definition import Stage
+from etsuite.flow.trial import Stop, Trial
 from etsuite.pipeline.job import Job, Listener
-from etsuite.pipeline.trial import Stop, Trial
-from etsuite.reports.record import STAGES, Culprit, Result
+from etsuite.reports.record import STAGES, Result
 from etsuite.workers.pool import Pool
 
 if TYPE_CHECKING:
     from etsuite.explain.session import Session
 
-# The names of a watched run's attachments.
-EVIDENCE, CUT_POINTS, PLACE, PROGRESS, FILE = (
-    f"explain.{n}" for n in ("evidence", "cuts", "place", "progress", "file")
-)
 _SLOWDOWN = 5  # how many times as long as the plain run a watched one may take
 
 
 @dataclass
-class Probe:
-    """What to do to a run. In the worker, its methods are stages."""
+class Probe(Request):
+    """A request as the stages of a job."""
 
-    last_stage: str = STAGES[-1]
-    failing_stage: str = ""  # the last stage, if the plain run ended inside it
-    walk: bool = False  # evaluate the graphs
-    output: int | None = None
-    follow: bool = False  # send word of each pass and node
-    dump: bool = False
-    skip: Culprit | None = None
-    cut: str = ""
-    _session: Session = field(init=False, repr=False)
+    session: Session = field(init=False, repr=False)
 
     def stages(self, job: Job) -> tuple[tuple[str, Stage | None], ...]:
         names = [name for name, _ in job.stages]
@@ -46,7 +35,7 @@ class Probe:
             if name == self.failing_stage:
                 return (*stages, (name, partial(self._attempt, name)))
             stages.append((name, own))
-            if name in STAGES[1:]:
+            if name in STAGES[1:-1]:
                 stages.append((f"explain_after_{name}", partial(self._between, name, coming)))
             if name == self.last_stage:
                 break
@@ -56,15 +45,15 @@ class Probe:
         if done == "reference":
             from etsuite.explain.session import Session
 
-            self._session = Session(self, trial)
-        self._session.between(done, coming)
-        # A cut may crash as it runs, so its visitors are sent before that.
-        if done == ("lower" if self.cut else self.last_stage) and (self.walk or self.cut):
-            self._session.report()
+            self.session = Session(self, trial)
+        self.session.between(done, coming)
+        # An experiment is asked only for its visitors, and may crash later on.
+        if done == (self.last_stage if self.walk else "lower"):
+            self.session.report()
 
     def _attempt(self, stage: str, trial: Trial) -> None:
-        self._session.attempt(stage)
-        self._session.report()
+        self.session.attempt(stage)
+        self.session.report()
         raise Stop("not_run", "the watched run is over")
 
 

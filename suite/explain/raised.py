@@ -1,25 +1,21 @@
 """Reads from an error's frames which pass or visitor raised it, and on which node."""
 
+import itertools
 import traceback
 from types import FrameType
+from typing import Any
 
 import msgspec
 from torch import fx
 
 from etsuite.explain.evidence import Place
 from etsuite.explain.handlers import handler_code, is_visitor, node_handed
-from etsuite.explain.source import code_at, describe_node, is_library, is_watching, package_path
+from etsuite.explain.source import code_at, describe_node, is_library, is_watching, path_of, within
+from etsuite.pipeline.evidence import causes
 from etsuite.reports.record import Culprit
 
 _Frames = list[tuple[FrameType, int]]
 _NAMES_FOR_A_NODE = ("node", "n")
-
-
-def causes(error: BaseException) -> list[BaseException]:
-    chain = [error]
-    while (inner := chain[-1].__cause__) is not None and not any(inner is link for link in chain):
-        chain.append(inner)
-    return chain
 
 
 def _frames(error: BaseException) -> _Frames:
@@ -33,10 +29,23 @@ def came_from_watching(error: BaseException) -> bool:
 
 def in_pass(error: BaseException, code: Culprit) -> Place:
     frames = _frames(error)
-    own = [frame for frame, _ in frames if package_path(frame.f_code.co_filename) == code.file]
+    own = [frame for frame, _ in frames if path_of(frame.f_code) == code.file]
     interpreting = [frame for frame, _ in frames if frame.f_code.co_name == "run_node"]
     node = next(filter(None, map(_node_in, [*interpreting[::-1], *own])), None)
     return _place(code, node, frames)
+
+
+def in_dispatching_pass(error: BaseException, code: Culprit) -> Place:
+    """For a pass with no code of its own: the function that its file handed the node to."""
+    frames = _frames(error)
+    for (caller, _), (frame, _) in itertools.pairwise(frames):
+        if (
+            path_of(caller.f_code) == code.file != path_of(frame.f_code)
+            and node_handed(frame)
+            and not is_visitor(frame)
+        ):
+            return _place(within(code_at(frame.f_code), code), node_handed(frame), frames)
+    return in_pass(error, code)
 
 
 def in_backend(error: BaseException, preprocess: Culprit) -> Place:
@@ -46,7 +55,7 @@ def in_backend(error: BaseException, preprocess: Culprit) -> Place:
         return _place(handler_code(handler), node_handed(handler), frames)
     # In a `preprocess` that loops over the nodes itself, only an error of its own belongs to the current one.
     innermost = [frame for frame, _ in frames if not is_library(frame.f_code.co_filename)][-1:]
-    own = [frame for frame in innermost if package_path(frame.f_code.co_filename) == preprocess.file]
+    own = [frame for frame in innermost if path_of(frame.f_code) == preprocess.file]
     return _place(preprocess, _node_in(own[0]) if own else None, frames)
 
 
@@ -58,7 +67,17 @@ def elsewhere(error: BaseException) -> Place | None:
         return None
     nodes = [node for frame, _ in outside if (node := node_handed(frame)) is not None]
     nodes += [node for frame, _ in frames if frame.f_code.co_name == "run_node" and (node := _node_in(frame))]
+    nodes += filter(None, [_node_observed([frame.f_locals.get("self") for frame, _ in frames])])
     return Place(code_at(outside[-1][0].f_code, outside[-1][1]), describe_node(nodes[-1]) if nodes else None)
+
+
+def _node_observed(owners: list[Any]) -> fx.Node | None:
+    """For an error in a quantizer's observer: the operator whose input or output it looks at."""
+    for module in (owner for owner in owners if isinstance(owner, fx.GraphModule)):
+        for node in module.graph.find_nodes(op="call_module"):
+            if any(module.get_submodule(node.target) is owner for owner in owners):
+                return next((near for near in (*node.all_input_nodes, *node.users) if near.op == "call_function"), None)
+    return None
 
 
 def _node_in(frame: FrameType) -> fx.Node | None:

@@ -12,40 +12,42 @@ from torch.export import ExportedProgram
 
 from etsuite.explain import cutting, hooks, raised, serializing
 from etsuite.explain.evidence import Evidence, Place
-from etsuite.explain.jobs import CUT_POINTS, EVIDENCE, FILE, PLACE, PROGRESS, Probe
 from etsuite.explain.listing import Listing, list_graph
+from etsuite.explain.request import CUT_POINTS, EVIDENCE, FILE, PLACE, PROGRESS, Request
 from etsuite.explain.snapshot import Camera
 from etsuite.explain.source import code_of, target_name
 from etsuite.explain.subject import Subject
 from etsuite.explain.walk import Walk
 from etsuite.explain.watch import Partition, Step, Watch
-from etsuite.pipeline import stages
-from etsuite.pipeline.trial import Stop, Trial
+from etsuite.flow.trial import Stop, Trial
+from etsuite.pipeline.execute import stage_of
 
 
 class Session:
-    def __init__(self, probe: Probe, trial: Trial) -> None:
-        self._probe, self._trial = probe, trial
-        self._subject = Subject(trial, probe.output)
+    def __init__(self, request: Request, trial: Trial) -> None:
+        self._request, self._trial = request, trial
+        self._subject = Subject(trial, request.output)
         self._listings: dict[Partition | None, Listing] = {}
         self._dumped = 0
         self._on_cpu: list[tuple[str, str]] = []
         self._edge_seen = False
         self._place: Place | None = None
         self._error: BaseException | None = None
-        self._watch = Watch(probe.skip, probe.failing_stage == "lower", on_edge_program=self._on_edge_program)
+        self._watch = Watch(request.skip, request.failing_stage == "lower", on_edge_program=self._on_edge_program)
         self._watch.camera = Camera(self._subject.dialect.ignored_metadata)
-        if probe.follow:
+        if request.follow:
             self._watch.on_place = self._send_place
-        if probe.dump:
+        if request.dump:
             self._watch.on_step, self._watch.around_backend = self._dump_graph, self._dumping_output
         hooks.install(self._watch, trial.flow.quantize)
 
     def between(self, done: str, coming: str) -> None:
         trial, watch = self._trial, self._watch
         watch.stage = done
-        if done in ("reference", "export") and (program := getattr(trial, "program", trial.float_program)):
-            watch.record(code_of(torch.export.export), program)
+        if done in ("reference", "export"):
+            watch.record(code_of(torch.export.export), trial.program if trial.exported else trial.float_program)
+        elif done == "quantize" and isinstance(trial.quantized_module, torch.fx.GraphModule):
+            watch.record(code_of(stage_of(trial, done)), trial.quantized_module)
         elif done == "lower":
             self._after_lowering()
         watch.stage = coming
@@ -55,7 +57,7 @@ class Session:
         partitioner = self._partitioner()
         self._on_cpu = [(node.name, target_name(node)) for node in trial.edge.exported_program().graph.nodes]
         self._watch.record(code_of(partitioner or trial.edge.to_backend), trial.edge.exported_program())
-        for delegate in self._watch.steps[-1].graph.delegates() if self._probe.dump else ():
+        for delegate in self._watch.steps[-1].graph.delegates() if self._request.dump else ():
             self._dump_delegate(delegate)
 
     def _partitioner(self) -> Any:
@@ -66,36 +68,43 @@ class Session:
     def attempt(self, stage: str) -> None:
         """Run the stage at which the plain run ended, and keep its error."""
         try:
-            (self._trial.flow.stages.get(stage) or getattr(stages, stage))(self._trial)
+            stage_of(self._trial, stage)(self._trial)
         except Stop:
             pass
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # as the pipeline does: sys.exit() raises no Exception
             self._error = error
         self._error = self._watch.backend_error or self._error
         if self._error and raised.came_from_watching(self._error):
             raise self._error
-        if stage == "lower" and hasattr(self._trial, "edge"):
+        if stage == "lower" and self._trial.lowering:
             self._after_lowering()
 
     def report(self) -> None:
         with self._watch.paused():
-            self._trial.attach(EVIDENCE, self._gather(Walk(self._subject, self._watch, self._progress)))
+            self._trial.attach(EVIDENCE, self._gather(self.walk()))
+
+    def walk(self) -> Walk:
+        return Walk(self._subject, self._watch, self._progress)
 
     def _gather(self, walk: Walk) -> Evidence:
         watch, trial = self._watch, self._trial
         visits = {node: visit for part in watch.partitions for node, visit in serializing.visits_of(part).items()}
         evidence = Evidence(visits=list(visits.values()), notes=list(dict.fromkeys(watch.notes)), on_cpu=self._on_cpu)
         lowered = [state for state in walk.states if state.outer.stage == "lower"]
+        evidence.own_passes = [step.code for step in watch.steps[::-1] if _is_added_by_flow(step)]
         if self._error is not None:
             place = watch.place_of(self._error)
             evidence.error, evidence.error_in_pass = place or raised.elsewhere(self._error), place is not None
             evidence.last_pass = watch.last_pass
-        if not self._probe.walk or not walk.states:
+        if not self._request.walk or not walk.states:
             return evidence
         trial.attach(EVIDENCE, evidence)  # evaluating a broken graph may crash
         # A wrong rewrite by the quantizer ends the case before any backend has answered.
-        by_quantizer = self._probe.failing_stage == "quantize" and self._error is None
-        wrong = walk.outcome(walk.states[-1]).answer if by_quantizer else trial.outputs
+        by_quantizer = self._request.failing_stage == "quantize" and self._error is None
+        wrong = walk.outcome(walk.states[-1]).answer if by_quantizer else self._subject.backend_answer()
+        if wrong and not self._subject.problem_with(wrong, walk.states[-1].outer):
+            evidence.notes.append("The watched run gave the right answer, so the failure does not always happen.")
+            return evidence
         walk.add_changes(evidence, wrong)
         if wrong and visits and lowered and walk.outcome(lowered[-1]).status == "right":
             trial.attach(EVIDENCE, evidence)
@@ -107,14 +116,14 @@ class Session:
 
     def _on_edge_program(self, program: ExportedProgram) -> None:
         # Partitioners make edge programs of their own, as patterns.
-        ours = hasattr(self._trial, "program") and self._trial.program.graph_signature.user_inputs
+        ours = self._trial.exported and self._trial.program.graph_signature.user_inputs
         if self._edge_seen or program.graph_signature.user_inputs != ours:
             return
         self._edge_seen = True
-        if self._probe.cut:
-            cutting.cut(program, self._probe.cut)
+        if self._request.cut:
+            cutting.cut(program, self._request.cut)
             cutting.expect_from(self._trial, program)
-        elif self._probe.walk:
+        elif self._request.walk:
             self._trial.attach(CUT_POINTS, cutting.cut_points(program, self._subject.dialect))
 
     def _progress(self, text: str) -> None:
@@ -160,3 +169,7 @@ class Session:
                 file.seek(0)
                 if output := file.read():
                     self._trial.attach(FILE, (f"{self._name_of(partition)}.log", output))
+
+
+def _is_added_by_flow(step: Step) -> bool:
+    return step.is_pass and not step.code.file.startswith(("torch/", "torchao/", "executorch/exir/"))

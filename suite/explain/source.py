@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import re
-import sys
 import sysconfig
 from pathlib import Path
 from types import CodeType
@@ -14,17 +13,12 @@ from torch import fx
 
 from etsuite.explain.explanation import NodeInfo
 from etsuite.oracle.replay import op_name
+from etsuite.pipeline.evidence import package_path
 from etsuite.reports.record import Culprit
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n?(?:    (.*))?')
-_FRAMEWORKS = ("torch/", "torchao/", "executorch/")
+_FRAMEWORKS = ("torch/", "torchao/", "executorch/", "etsuite/cases/", "etsuite/pipeline/")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
-
-
-@functools.cache
-def package_path(file: str) -> str:
-    roots = [root for root in map(Path, sys.path) if root.is_absolute() and Path(file).is_relative_to(root)]
-    return str(Path(file).relative_to(max(roots, key=lambda root: len(root.parts)))) if roots else file
 
 
 def code_of(thing: Any) -> Culprit:
@@ -42,7 +36,15 @@ def function_of(thing: Any) -> CodeType | None:
 
 def code_at(code: CodeType, line: int | None = None) -> Culprit:
     name = code.co_qualname.rpartition("<locals>.")[2]
-    return Culprit(name, package_path(code.co_filename), line or code.co_firstlineno, False)
+    return Culprit(name, path_of(code), line or code.co_firstlineno, False)
+
+
+def within(helper: Culprit, owner: Culprit) -> Culprit:
+    return Culprit(f"{helper.name}, in {owner.name}", helper.file, helper.line, False)
+
+
+def path_of(code: CodeType) -> str:
+    return package_path(code.co_filename) if Path(code.co_filename).is_absolute() else code.co_filename
 
 
 def own_methods(cls: type) -> list[CodeType]:
@@ -58,6 +60,12 @@ def file_of(cls: type) -> str:
     return written[0] if written else ""
 
 
+def working_file(cls: type) -> str:
+    """The file of a pass's methods. A class that only sets up its base class has them in the base's file."""
+    working = (base for base in cls.__mro__ if any(code.co_name != "__init__" for code in own_methods(base)))
+    return file_of(next(working, cls))
+
+
 @functools.cache
 def _class_code(cls: type) -> Culprit:
     file = file_of(cls)
@@ -67,7 +75,7 @@ def _class_code(cls: type) -> Culprit:
         lines = Path(file).read_text(encoding="utf-8", errors="replace").split("\n")
         heading = re.compile(rf"\s*class {re.escape(cls.__name__)}\b")
         line = next((number for number, text in enumerate(lines, 1) if heading.match(text)), line)
-    return Culprit(cls.__name__, package_path(file), line, False)
+    return Culprit(cls.__name__, package_path(file) if file else "", line, False)
 
 
 @functools.cache
@@ -85,9 +93,13 @@ def target_name(node: fx.Node) -> str:
     return op_name(node) or getattr(node.target, "__name__", str(node.target))
 
 
+def _is_users(file: str) -> bool:
+    return not file.startswith("<") and not package_path(file).startswith(_FRAMEWORKS)
+
+
 def describe_node(node: fx.Node) -> NodeInfo:
     modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    users = [frame for frame in frames if frame[0][0] != "<" and not package_path(frame[0]).startswith(_FRAMEWORKS)]
+    users = [frame for frame in frames if _is_users(frame[0])]
     file, line, code = users[-1] if users else ("", 0, "")
     return NodeInfo(node.name, target_name(node), modules[-1] if modules else "", file, int(line), code.strip())

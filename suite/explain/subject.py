@@ -7,10 +7,13 @@ from etsuite.explain.answers import Answer
 from etsuite.explain.dialect import Dialect
 from etsuite.explain.evaluation import Evaluation
 from etsuite.explain.watch import Step
+from etsuite.flow.trial import Trial
 from etsuite.oracle import qdq
 from etsuite.oracle.judge import Oracle
 from etsuite.pipeline import quantized_io
-from etsuite.pipeline.trial import Trial
+from etsuite.pipeline.stages import oracle_for
+
+_IN_FLOAT = ("reference", "quantize")  # the stages whose graphs start as the float model
 
 
 class Subject:
@@ -21,19 +24,30 @@ class Subject:
     def run(self, evaluation: Evaluation, outer: Step, samples: int | None = None) -> Answer:
         trial = self.trial
         inputs: Any = trial.reference.samples[:samples]
-        written = getattr(trial.reference, "written_inputs", ())
-        if outer.stage in ("reference", "quantize"):
+        written = trial.reference.written_inputs
+        if outer.stage in _IN_FLOAT:
             return evaluation.run(outer.graph, inputs, written)
         rows = evaluation.run(outer.graph, [quantized_io.quantize_inputs(trial, row) for row in inputs], written)
         return [quantized_io.dequantize_outputs(trial, row) for row in rows]
 
     def problem_with(self, answer: Answer, outer: Step) -> str:
         """Empty if the answer is right. What quantizing costs is no fault of any pass."""
-        quantized = self.trial.quantized_reference if self._is_rounded(outer) else None
-        if self._is_rounded(outer) and quantized is None:
+        trial = self.trial
+        if outer.stage in _IN_FLOAT and not self._is_rounded(outer):
+            oracle = Oracle(trial.reference, "float32", None, trial.flow.output_dtypes)
+        elif self._is_rounded(outer) and trial.quantized_reference is None:
             raise NotImplementedError("there is no quantized graph to compare it with")
-        finding = Oracle(self.trial.reference, self.trial.flow.precision, quantized).judge(answer).finding
+        else:
+            oracle = oracle_for(trial)
+        finding = oracle.judge(answer).finding
         return "" if finding.verdict in ("pass", "quant_loss") else finding.message
+
+    def backend_answer(self) -> Answer | None:
+        """A runner may leave out the inputs that the program writes. Those are then taken to be right."""
+        rows, reference = self.trial.outputs, self.trial.reference
+        if rows and all(len(row) == reference.returned for row in rows):
+            return [[*row, *right[len(row) :]] for row, right in zip(rows, reference.native, strict=False)]
+        return rows
 
     def right(self, outer: Step | None) -> Answer:
         quantized = self.trial.quantized_reference
@@ -42,7 +56,7 @@ class Subject:
         return self.trial.reference.native
 
     def _is_rounded(self, outer: Step) -> bool:
-        if outer.stage in ("reference", "quantize"):
+        if outer.stage in _IN_FLOAT:
             return sum(map(qdq.is_qdq, outer.graph.graph.nodes)) > self._own_roundings
         return self.trial.quantized_reference is not None
 

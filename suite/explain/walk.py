@@ -128,9 +128,9 @@ class Walk:
             )
             if earlier and change.moves_answer:
                 before = self._graph_before(state)
-                change.new_metadata = sorted(
-                    differences.new_metadata(before, step.graph) - set(self.subject.dialect.metadata)
-                )
+                had, has = (differences.unexplained(graph, self.subject.dialect) for graph in (before, step.graph))
+                change.unexplained = sorted({what for what, _ in has})
+                change.brought_in = sorted({what for what, _ in has - had})
                 if (described := described + 1) <= _DESCRIBED:
                     old, new = self._keeping(earlier, before), self._keeping(state, step.graph)
                     if new.overwrite:

@@ -1,6 +1,7 @@
 """Records the graph after each pass, and where an error was raised. Its worker must be thrown away afterwards."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -25,7 +26,9 @@ from etsuite.explain.source import (
     is_library,
     own_methods,
     target_name,
+    working_file,
 )
+from etsuite.pipeline.evidence import causes
 from etsuite.reports.record import Culprit
 
 _RECENT_PROGRAMS = 8
@@ -39,7 +42,7 @@ class Step:
     graph: Snapshot
     stage: str
     is_pass: bool = True  # False for what ran between two passes: `code` is then only the function that called them
-    edits: list[tuple[str, int]] = field(default_factory=list)  # an operator made or erased, and the line that did it
+    edits: list[tuple[str, Culprit]] = field(default_factory=list)  # each operator made or erased, and where
     helpers: dict[fx.Node, Culprit] = field(default_factory=dict)  # by the node of the graph before
 
 
@@ -60,7 +63,7 @@ class _Running:
     owner: Any
     file: str
     programs: list[ExportedProgram]
-    edits: list[tuple[str, int]] = field(default_factory=list)
+    edits: list[tuple[str, Culprit]] = field(default_factory=list)
     inner: list[tuple[Snapshot, Step]] = field(default_factory=list)  # the passes that it called, each with its input
 
 
@@ -84,6 +87,7 @@ class Watch:
     _programs: list[ExportedProgram] = field(default_factory=list)
     _running: list[_Running] = field(default_factory=list)
     _partition: Partition | None = None
+    _calls: int = 0  # of passes
     _paused: bool = False
 
     @contextlib.contextmanager
@@ -121,7 +125,11 @@ class Watch:
                 return unchanged
             held = [value for value in getattr(owner, "__dict__", {}).values() if isinstance(value, ExportedProgram)]
             file = function.co_filename if function else file_of(type(owner))
-            running = _Running(owner, file, [graph, *held] if isinstance(graph, ExportedProgram) else held)
+            running = _Running(
+                owner,
+                file if function else working_file(type(owner)),
+                [graph, *held] if isinstance(graph, ExportedProgram) else held,
+            )
             before = self._take(graph, running.programs)
             if before and not self._running:
                 self._add(Step(_caller(), before, self.stage, is_pass=False))
@@ -130,12 +138,13 @@ class Watch:
             # A class with no code of its own only hands nodes to functions, and one of those is what to name.
             dispatches = not function and not own_methods(type(owner))
         self._running.append(running)
+        self._calls += 1
         self._announce(code, None)
         try:
             with tracing(tracer if dispatches or self.on_place else None):
                 result = run()
         except Exception as error:
-            self._note_error(error, lambda: raised.in_pass(error, code))  # noqa: F821
+            self._note_error(error, raised.in_dispatching_pass if dispatches else raised.in_pass, code)
             raise
         finally:
             self._running.pop()
@@ -172,7 +181,7 @@ class Watch:
                 with self.around_backend(partition), tracing(tracer):
                     result = function(program, specs)
         except Exception as error:
-            self._note_error(error, lambda: raised.in_backend(error, code_of(function)))  # noqa: F821
+            self._note_error(error, raised.in_backend, code_of(function))
             if not self.outlive_backend_error:
                 raise
             self.backend_error = error
@@ -187,10 +196,10 @@ class Watch:
 
     def _graph_handed(self, code: Culprit, graph: Graph) -> Callable[[Any], bool]:
         steps = self._partition.steps if self._partition else self.steps
-        count, before = len(steps), self._take(graph, [])
+        counts, before = (len(steps), self._calls), self._take(graph, [])
 
         def has_changed(result: Any) -> bool:
-            after = self._take(_graph_in(result, graph), []) if len(steps) == count else None
+            after = self._take(_graph_in(result, graph), []) if (len(steps), self._calls) == counts else None
             if not before or not after or after is before:
                 return False
             self._add(Step(steps[0].code, before, self.stage, is_pass=False))
@@ -205,20 +214,20 @@ class Watch:
         running = self._running[-1]
         frame: FrameType | None = sys._getframe()
         # An interpreter that is met first is copying the graph, and the pass has no say in this node.
-        while frame and frame.f_code.co_filename != running.file and frame.f_code.co_name != "run_node":
+        while frame and not _decides(frame, running.file) and frame.f_code.co_name != "run_node":
             frame = frame.f_back
-        if frame and frame.f_code.co_filename == running.file:
-            running.edits.append((target_name(node), frame.f_lineno))
+        if frame and _decides(frame, running.file):
+            running.edits.append((target_name(node), code_at(frame.f_code, frame.f_lineno)))
 
     def place_of(self, error: BaseException) -> Place | None:
         """The innermost pass or visitor that the error, or one of its causes, came through."""
-        chain = raised.causes(error)
+        chain = list(causes(error))
         return next((place for seen, place in self.errors if any(seen is link for link in chain)), None)
 
-    def _note_error(self, error: BaseException, find: Callable[[], Place]) -> None:
+    def _note_error(self, error: BaseException, find: Callable[[BaseException, Culprit], Place], code: Culprit) -> None:
         with self.paused():
             if self.place_of(error) is None:
-                self.errors.append((error, find()))
+                self.errors.append((error, find(error, code)))
 
     def _announce(self, code: Culprit | None, node: fx.Node | None) -> None:
         if self.on_place:
@@ -259,6 +268,11 @@ def _graph_in(result: Any, given: Graph) -> Graph:
         return result
     made = getattr(result, "exported_program", None) or getattr(result, "graph_module", None)
     return made if isinstance(made, Graph) else given
+
+
+def _decides(frame: FrameType, file: str) -> bool:
+    """Whether this is a pass's own code, other than a helper that makes any node that it is told to."""
+    return frame.f_code.co_filename == file and not re.search("create.*node", frame.f_code.co_name)
 
 
 def _caller() -> Culprit:
