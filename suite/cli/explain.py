@@ -50,11 +50,9 @@ def explain(
     if not math.isfinite(target_snr):
         raise UsageError(f"--target-snr {target_snr}: give a number of decibels, such as 30.")
     require(flows)
-    with (
-        prints_to_stderr(as_json),
-        contextlib.closing(Pool(flows, Settings(timeout=timeout))) as pool,
-        contextlib.closing(_Progress()) as progress,
-    ):
+    progress = _Progress()
+    pool = Pool(flows, Settings(timeout=timeout), progress.tick)
+    with prints_to_stderr(as_json), contextlib.closing(pool), contextlib.closing(progress):
         pool.supervisor(flows[0], False)  # it imports the backend while the case is imported here
         job = Job(find_case(target, draws), flows[0], seed)
         folder = Dump(dump) if dump else None
@@ -108,19 +106,23 @@ class _Progress(Listener):
     def __init__(self) -> None:
         super().__init__()
         self._started, self._shown = time.monotonic(), -math.inf
+        self._pending = ""
         self._in_place = sys.stderr.isatty()
 
     def stage_started(self, stage: str) -> None:
         self.show(f"running it: {stage}")
 
     def show(self, text: str) -> None:
+        self._pending = text
+        self.tick()
+
+    def tick(self) -> None:
         now = time.monotonic()
-        line = printable(f"{now - self._started:5.0f} s  {text}")
-        if self._in_place:
-            typer.echo(f"\r\x1b[K{clip(line, width() - 1)}", err=True, nl=False)
-        elif now - self._shown >= _QUIET_SECONDS:
-            self._shown = now
-            typer.echo(line, err=True)
+        if not self._pending or (not self._in_place and now - self._shown < _QUIET_SECONDS):
+            return
+        line = printable(f"{now - self._started:5.0f} s  {self._pending}")
+        self._pending, self._shown = "", now
+        typer.echo(f"\r\x1b[K{clip(line, width() - 1)}" if self._in_place else line, err=True, nl=not self._in_place)
 
     def close(self) -> None:
         if self._in_place:

@@ -20,9 +20,7 @@ def from_nodes(runs: Runs, watched: Watched, evidence: Evidence) -> Explanation:
         sentence = f"{all_right}, and this is the first node to which the backend gives another value than eager."
         return _visited(visit, sentence)
     if (failure := first_failure(runs, watched)) is None:
-        explanation = Explanation(
-            sentence=f"No culprit was found: {all_right}, and no part of the program fails alone."
-        )
+        explanation = Explanation(sentence=f"No culprit was found: {all_right}, and no one node was shown to fail.")
         explanation.suspects = [suspect(visit.code, f"It serialized {visit.node.op}.") for visit in evidence.visits]
         return explanation
 

@@ -39,11 +39,8 @@ def in_dispatching_pass(error: BaseException, code: Culprit) -> Place:
     """For a pass with no code of its own: the function that its file handed the node to."""
     frames = _frames(error)
     for (caller, _), (frame, _) in itertools.pairwise(frames):
-        if (
-            path_of(caller.f_code) == code.file != path_of(frame.f_code)
-            and node_handed(frame)
-            and not is_visitor(frame)
-        ):
+        handed_on = path_of(caller.f_code) == code.file != path_of(frame.f_code)
+        if handed_on and node_handed(frame) and not is_visitor(frame):
             return _place(within(code_at(frame.f_code), code), node_handed(frame), frames)
     return in_pass(error, code)
 

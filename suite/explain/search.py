@@ -8,7 +8,7 @@ from etsuite.reports.record import Result
 
 WRONG_NUMBERS = ("mismatch", "imprecise")
 _RAN = ("pass", "fallback", "quant_loss", "invalid", *WRONG_NUMBERS)
-_MAX_CUTS = 14
+_MAX_CUTS, _MAX_CUTS_THAT_MAY_HANG = 14, 4
 
 
 @dataclass
@@ -47,7 +47,7 @@ def first_failure(runs: Runs, whole: Watched) -> FirstFailure | None:
     failing, cleared = None, []
     if len(cuts.outputs) == len(ends) == 1:
         failing = open_points.pop(), whole
-    for _ in range(_MAX_CUTS):
+    for _ in range(_MAX_CUTS_THAT_MAY_HANG if runs.plain.verdict == "timeout" else _MAX_CUTS):
         if not open_points:
             break
         name = open_points.pop(len(open_points) // 2)
