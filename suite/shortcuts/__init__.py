@@ -4,12 +4,13 @@ A shortcut names the functions whose behaviour it depends on. It is installed on
 token, one that it was checked against. `python -m etsuite.shortcuts` prints the fingerprints of the installed ones.
 """
 
+import functools
 import hashlib
 import inspect
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 
@@ -21,19 +22,24 @@ class Shortcut:
 
     def fingerprint(self) -> str | None:
         """A digest of the code relied on, or None if some of it is gone."""
-        try:
-            source = "".join(inspect.getsource(pkgutil.resolve_name(name)) for name in self.relies_on)
-        except (ImportError, AttributeError, OSError, TypeError):
-            return None
-        return hashlib.sha256(re.sub(r"(?m)^\s*#.*\n", "", source).encode()).hexdigest()[:12]
+        return _fingerprint(self.relies_on)
 
 
-# Fingerprints under torch 2.15.0 and 2.14.1, both with torchao 0.18.0.
+@functools.cache  # installing a shortcut replaces that code
+def _fingerprint(names: tuple[str, ...]) -> str | None:
+    try:
+        source = "".join(inspect.getsource(pkgutil.resolve_name(name)) for name in names)
+    except (ImportError, AttributeError, OSError, TypeError):
+        return None
+    return hashlib.sha256(re.sub(r"(?m)^\s*#.*\n", "", source).encode()).hexdigest()[:12]
+
+
+# Fingerprints under torch 2.15.0, 2.14.1 and 2.16.0, all with torchao 0.18.0.
 KNOWN: Mapping[str, tuple[str, ...]] = {
     "composite_listing": ("476aab2e205e",),
-    "composite_kernels": ("749a7a6f3da0",),
+    "composite_kernels": ("749a7a6f3da0", "352021c03b0f"),
     "lazy_codegen": ("c0949fb6b0f6",),
-    "quantize_shapes": ("bd091e7b6766", "fc120de5a37e"),
+    "quantize_shapes": ("bd091e7b6766", "fc120de5a37e", "4f6218993d3e"),
     "empty_rng_state": ("cff61e9d4d59",),
     "quantizer_patterns": ("d08e9a5c7ab0",),
     "qat_patterns": ("38cf0a38a17b",),
@@ -54,6 +60,15 @@ def install(quantized: bool, known: Mapping[str, tuple[str, ...]] = KNOWN) -> li
     for shortcut in recognised:
         shortcut.install()
     return [shortcut.name for shortcut in recognised]
+
+
+def unrecognised(quantized: bool) -> list[str]:
+    """The names of the shortcuts that `install` would leave off."""
+    return [s.name for s in shortcuts(quantized) if s.fingerprint() not in KNOWN.get(s.name, ())]
+
+
+def describe_off(names: Sequence[str]) -> str:
+    return f"Cases take longer: these shortcuts are off, since the code under them has changed: {', '.join(names)}"
 
 
 def replace_everywhere(original: Callable[..., object], replacement: Callable[..., object]) -> None:

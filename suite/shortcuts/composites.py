@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -52,6 +53,8 @@ def _remember_kernels() -> None:
 
     stock = exported_program._override_composite_implicit_decomp
     rules = fake_impls.op_implementations_dict
+    # From 2.16, torch removes only the fake-tensor rules that it added. Before that, it removes an operator's own too.
+    keeps_own_rules = "registered_fake_ops" in inspect.getsource(stock)
     # operator -> (its Python kernels beforehand, those that torch gave it, the fake-tensor rule that torch gave it)
     learned: dict[Any, tuple[dict[Any, Any], dict[Any, Any], Any]] = {}
 
@@ -72,6 +75,7 @@ def _remember_kernels() -> None:
         if new := {op: fn for op, fn in table.items() if op not in learned or learned[op][0] != op.py_kernels}:
             learn(new)
         patched = [(op, decomposition, *learned[op]) for op, decomposition in table.items()]
+        kept = {op for op in table if op in rules} if keeps_own_rules else set()
         for op, decomposition, _, kernels, rule in patched:
             op.py_kernels.update(kernels)
             op.py_kernels[_COMPOSITE] = decomposition
@@ -85,7 +89,8 @@ def _remember_kernels() -> None:
                 op.py_kernels.clear()
                 op.py_kernels.update(original)
                 op._dispatch_cache.clear()
-                fake_impls._deregister_op_impl(op)
+                if op not in kept:
+                    fake_impls._deregister_op_impl(op)
 
     replace_everywhere(stock, override)
 
