@@ -32,6 +32,7 @@ def coreml_flow(name: str, *, target: str, **options: Any) -> TestFlow:
         "precision": "float16",  # the backend's default
         "requires": [needs_module("coremltools", "pip install coremltools")],
         "preload": warm_up,
+        "packages": ["executorch.backends.apple.coreml"],
         "expectations": shipped_expectations(name),
     }
     return TestFlow(name, backend="coreml", **(defaults | options))

@@ -113,6 +113,7 @@ FLOWS = [
         limits=[static_shapes_only("Cortex-M lowers for one fixed shape")],
         requires=[needs_module("tosa_serializer", install_extra("arm"))],  # it borrows passes from Arm's backend
         preload=warm_up,
+        packages=[f"executorch.backends.{name}" for name in ("cortex_m", "arm", "transforms")],
         expectations=shipped_expectations("cortex_m"),
         description="int8 CMSIS-NN operators for Cortex-M55, run as their Python models",
     )

@@ -18,6 +18,7 @@ FLOWS = [
         _decompose_batch_norm,
         removes=["aten._native_batch_norm_legit_no_training.default"],
         preload=warm_up,
+        packages=["etsuite.flows._batch_norm"],
         expectations=shipped_expectations("decompose_batch_norm"),
         description="a pass that rewrites inference batch norm into arithmetic",
     )

@@ -20,6 +20,7 @@ FLOWS = [
         partitioner=_partitioner,
         runner=GpuRuntime(webgpu=True),
         preload=warm_up,
+        packages=[f"executorch.backends.{name}" for name in ("webgpu", "vulkan", "transforms")],
         expectations=shipped_expectations("webgpu"),
         description="float; only lowered unless the runtime has WebGPU",
     )

@@ -85,6 +85,7 @@ class Baseline:
     entries: dict[tuple[str, str], Entry] = field(default_factory=dict)  # by flow and case
     notes: list[str] = field(default_factory=list)
     given_by_user: bool = False  # a flow's own expectations were recorded elsewhere, maybe with a runner that we lack
+    fallback: "Baseline | None" = None  # for the cases that have no entry here
 
     def apply(self, result: Result) -> Result:
         """A copy of the result that says what the baseline makes of it."""
@@ -98,6 +99,8 @@ class Baseline:
             lost_execution=False,
         )
         entry = self._find(*result.key)
+        if entry is None and self.fallback:
+            return self.fallback.apply(result)
         if entry is None or result.suite_fault:
             return result
         result.lost_execution = self.given_by_user and compare(entry, result) is VerdictChange.NOT_EXECUTED

@@ -14,6 +14,7 @@ TABLE_FILES = (
     "summary.md",
     *(f"{name}.{kind}" for name in ("verdicts", "operators", "accuracy", "delegation") for kind in ("md", "csv")),
 )
+COVERAGE_FOLDER = "coverage"
 _ARTIFACTS = "artifacts"
 
 
@@ -55,7 +56,7 @@ def refuse_run_file(path: Path) -> None:
         folders = [spelling.parent] if name in (INFO_FILE, RESULTS_FILE) else []
         if os.path.exists(spelling):
             folders += [spelling.parent] if name in TABLE_FILES else []
-            folders += [parent.parent for parent in spelling.parents if parent.name == _ARTIFACTS]
+            folders += [parent.parent for parent in spelling.parents if parent.name in (_ARTIFACTS, COVERAGE_FOLDER)]
         for folder in folders:
             if os.path.exists(folder / RESULTS_FILE):
                 raise ReportError(

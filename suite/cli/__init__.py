@@ -4,38 +4,29 @@ import sys
 
 import typer
 
-from etsuite.cli import check, doctor, explain, flows, reduce, triage
+from etsuite.cli import check, coverage, doctor, explain, flows, reduce, triage, watch
+from etsuite.cli.common import with_equals_signs
 from etsuite.flow.registry import UsageError
 from etsuite.reports.record import ReportError
 from etsuite.reports.text import printable_lines
 
 _USAGE, _INTERRUPTED = 4, 2
-_PATH_FLAGS = ("--et-report-dir", "--et-baseline", "--et-durations", "--et-calibration-data", "--et-evaluation-data")
+_PYTEST_ARGUMENTS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 app = typer.Typer(help="Test ExecuTorch backends.", add_completion=False, pretty_exceptions_enable=False)
 
 
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
+@app.command(context_settings=_PYTEST_ARGUMENTS, add_help_option=False)
 def run(context: typer.Context) -> None:
     """Run the built-in cases under pytest, from any folder. Takes --flow and every other pytest argument."""
     import pytest
 
-    raise typer.Exit(int(pytest.main(["--et-builtin", *_with_equals_signs(context.args)])))
+    raise typer.Exit(int(pytest.main(["--et-builtin", *with_equals_signs(context.args)])))
 
 
-def _with_equals_signs(arguments: list[str]) -> list[str]:
-    """pytest takes a plugin's separate value for a test path if that exists, and looks for its settings there."""
-    joined: list[str] = []
-    for argument in arguments:
-        if joined and joined[-1] in _PATH_FLAGS and not argument.startswith("-"):
-            joined[-1] += f"={argument}"
-        else:
-            joined.append(argument)
-    return joined
-
-
-for _command in (flows.flows, doctor.doctor, check.check, explain.explain):
+for _command in (flows.flows, doctor.doctor, check.check, explain.explain, coverage.coverage):
     app.command()(_command)
+app.command(context_settings=_PYTEST_ARGUMENTS)(watch.watch)
 triage.register(app)
 reduce.register(app)
 

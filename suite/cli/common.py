@@ -14,6 +14,15 @@ import typer
 
 from etsuite.flow.registry import Registry, import_file, users_code
 
+_PATH_FLAGS = (
+    "--et-report-dir",
+    "--et-baseline",
+    "--et-changed",
+    "--et-durations",
+    "--et-calibration-data",
+    "--et-evaluation-data",
+)
+
 Flows = Annotated[
     list[str], typer.Option("--flow", metavar="NAME", help="A name, a glob, FILE.py:NAME or upstream:NAME.")
 ]
@@ -48,6 +57,17 @@ def prints_to_stderr(active: bool = True) -> Iterator[None]:
         ctypes.CDLL(None).fflush(None)
         os.dup2(stdout, 1)
         os.close(stdout)
+
+
+def with_equals_signs(arguments: list[str]) -> list[str]:
+    """pytest takes a plugin's separate value for a test path if that exists, and looks for its settings there."""
+    joined: list[str] = []
+    for argument in arguments:
+        if joined and joined[-1] in _PATH_FLAGS and not argument.startswith("-"):
+            joined[-1] += f"={argument}"
+        else:
+            joined.append(argument)
+    return joined
 
 
 def print_json(value: object) -> None:

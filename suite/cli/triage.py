@@ -66,6 +66,7 @@ def merge(
     as_json: Json = False,
 ) -> None:
     """Join the shards and flows of one night into one run."""
+    from etsuite.reach.store import copy_parts
     from etsuite.reports.documents import summary_json
     from etsuite.reports.files import TABLE_FILES, refuse_run_file
     from etsuite.reports.merge import merge_runs
@@ -78,6 +79,7 @@ def merge(
         if (out / name).is_symlink():
             refuse_run_file(out / name)
     save_run(merged)
+    copy_parts(runs, out)
     write_tables(merged)
     if as_json:
         _print_json(summary_json(merged))

@@ -107,6 +107,7 @@ class TestFlow:
     recipe: Callable[[TestFlow], str] | None = None
     dialect: Callable[[], Any] | None = None  # makes an etsuite.explain.dialect.Dialect
     preload: Callable[[TestFlow], None] | None = None
+    packages: Sequence[str] = ()  # the backend's own, whose lines are traced; by default they follow from `backend`
     aliases: Sequence[str] = ()
     expectations: Path | None = None
     known_failures: Mapping[str, str] = field(default_factory=dict)  # text in a case's id -> why it fails
@@ -128,6 +129,8 @@ class TestFlow:
             if name not in USUAL_STEPS:
                 raise ValueError(f"steps= has no {name!r}; the steps are {', '.join(USUAL_STEPS)}")
             arguments_of(name, step)
+        if isinstance(self.packages, str):
+            raise TypeError(f"packages= takes a list of names, such as [{self.packages!r}]")
         if self.quantized_io and not self.quantize:
             raise ValueError("quantized_io=True needs a quantizer")
 

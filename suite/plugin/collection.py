@@ -5,7 +5,7 @@ import gc
 import sys
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import pytest
@@ -21,6 +21,9 @@ from etsuite.plugin.messages import Key, Message, Plan, Refusal, Shared
 from etsuite.plugin.nodes import BuiltInModule, CaseItem, item_name
 from etsuite.reports.record import short_op
 
+if TYPE_CHECKING:
+    from etsuite.reach.selection import Choice
+
 
 class Collector:
     def __init__(
@@ -32,6 +35,7 @@ class Collector:
         send: Callable[[Message], None],
     ) -> None:
         self._config, self._flows, self._executor, self._shared, self._send = config, flows, executor, shared, send
+        self.edit_loop = executor.edit_loop
         self._narrowed_by = narrowing_arguments(config)
         self._built_in = {entry.label: entry for entry in take_built_in(config)}
         self._ops = {short_op(op) for value in config.option.et_op or () for op in value.split(",")}
@@ -47,6 +51,7 @@ class Collector:
         self._marks: set[str] = set()
         self._selection = ""
         self._selected: set[Key] = set()  # in all shards
+        self._choice: Choice | None = None
         self._refused = False
 
     @pytest.hookimpl(wrapper=True)
@@ -67,6 +72,8 @@ class Collector:
             import torch
 
             torch.manual_seed(case_seed(self._config.option.et_seed, collector.path.name))  # for tensors made at import
+        if isinstance(collector, pytest.Module) and self.edit_loop and self.edit_loop.tracker:
+            self.edit_loop.tracker.case_files.add(collector.path.resolve())
         report = yield
         if isinstance(collector, pytest.Session) and report.passed:
             report.result += [
@@ -99,7 +106,7 @@ class Collector:
             self._seen_ids.add(case.id)
             self._seen_ops.update(map(short_op, case.ops))
             for flow in self._flows:
-                if self._wanted(collector, case, name := item_name(case, flow)):
+                if self._wanted(collector, case, flow, name := item_name(case, flow)):
                     item = CaseItem.from_parent(
                         collector, name=name, source=obj, run=partial(self._executor.run, case=case)
                     )
@@ -108,7 +115,7 @@ class Collector:
                     items.append(item)
         return items
 
-    def _wanted(self, collector: pytest.Module, case: Case, name: str) -> bool:
+    def _wanted(self, collector: pytest.Module, case: Case, flow: TestFlow, name: str) -> bool:
         entry = self._built_in.get(collector.nodeid) if isinstance(collector, BuiltInModule) else None
         if entry and entry.names:
             matched = {name, case.id, case.id.partition("[")[0]}.intersection(entry.names)
@@ -119,6 +126,8 @@ class Collector:
             return case.id in self._ids or not self._ops.isdisjoint(map(short_op, case.ops))
         by_node_id = bool(entry and entry.names) or collector.path.resolve() in self._named_files
         by_flag = self._config.option.et_tier == "full" or (entry is not None and "opinfo" in case.tags)
+        if self._shared.recording and not self._config.option.et_tier:
+            by_flag = by_flag or self._shared.recording.calls_for((flow.name, case.id))
         return case.smoke or by_node_id or by_flag or f"{collector.nodeid}::{name}" in self._last_failed
 
     def _mark(self, item: pytest.Item, case: Case) -> None:
@@ -142,8 +151,8 @@ class Collector:
             kept = planning.shard(kept, shard[0], shard[1], self._shared.shard_durations)
         if dropped := set(items).difference(kept):
             self._config.hook.pytest_deselected(items=list(dropped))
-        parallel = hasattr(self._config, "workerinput")
-        items[:] = planning.order(kept, self._flows, self._shared.durations if parallel else None)
+        longest_first = hasattr(self._config, "workerinput") and not self._choice
+        items[:] = planning.order(kept, self._flows, self._shared.durations if longest_first else None)
 
     def _select(self, items: list[pytest.Item]) -> list[pytest.Item]:
         for flag, wanted, seen in (("--et-op", self._ops, self._seen_ops), ("--et-case", self._ids, self._seen_ids)):
@@ -157,7 +166,17 @@ class Collector:
             items = [
                 i for i in items if isinstance(i, CaseItem) or (SLOT in i.stash and i.stash[SLOT].case_id in self._ids)
             ]
-        return _without_repeats(items)
+        items = _without_repeats(items)
+        return self._select_changed(items) if self._shared.recording else items
+
+    def _select_changed(self, items: list[pytest.Item]) -> list[pytest.Item]:
+        """Tests that take no `test_runner` stay, since nothing is known of what they reach."""
+        assert self.edit_loop
+        cases = {item.stash[SLOT].key: item for item in items if SLOT in item.stash}
+        if not cases:
+            return items
+        self._choice = self.edit_loop.choose({key: item.path for key, item in cases.items()})
+        return [*(cases[key] for key in self._choice.cases), *(item for item in items if SLOT not in item.stash)]
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if self._refused:
@@ -170,7 +189,7 @@ class Collector:
                 "cannot resume: these arguments select other cases than the interrupted run's. If they are the same, "
                 "write --et-report-dir=DIR with the equals sign: without it, pytest looks for its settings near DIR."
             )
-        elif session.items and not plan:
+        elif session.items and not plan and not self._choice:
             self._refuse(
                 "--flow has nothing to run: no collected test takes etsuite's test_runner fixture or is a Case. "
                 "Use `etsuite run` for the built-in cases, or --noconftest if a conftest.py has its own test_runner."
@@ -179,7 +198,7 @@ class Collector:
             deselected = sorted(self._seen_ids.difference(case for _, case in self._selected))
             deselected += [] if self._config.option.et_opinfo else [f"{OPINFO_PREFIX}*"]
             packages = provenance.packages(self._flows)
-            self._send(Plan(plan, self._selection, packages, deselected, self._narrowed_by))
+            self._send(Plan(plan, self._selection, packages, deselected, self._narrowed_by, self._choice))
         if self._refused:
             session.items.clear()
 

@@ -8,7 +8,9 @@ import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 from _pytest.skipping import evaluate_xfail_marks
@@ -26,6 +28,10 @@ from etsuite.reports.record import FAILING, Result
 from etsuite.reports.text import some
 from etsuite.workers.in_process import InProcess
 from etsuite.workers.pool import Pool, Settings
+
+if TYPE_CHECKING:
+    from etsuite.plugin.edit_loop import EditLoop
+    from etsuite.reach.store import Reached
 
 
 @dataclass
@@ -66,6 +72,11 @@ class Executor:
         self._config, self._registry, self._shared, self._send = config, registry, shared, send
         self._error: BaseException | None = None
         option = config.option
+        self.edit_loop: EditLoop | None = None
+        if option.et_coverage or shared.recording:
+            from etsuite.plugin import edit_loop
+
+            self.edit_loop = edit_loop.EditLoop(config, flows, shared.recording)
         self._pool: Pool | InProcess
         if option.et_in_process and runs_tests(config):
             with _output_dropped(config):  # the imports print warnings that a worker keeps to itself
@@ -75,6 +86,8 @@ class Executor:
         settings = Settings(stock=option.et_stock, rerun=not option.et_no_rerun, timeout=option.et_timeout)
         if option.et_memory:
             settings = dataclasses.replace(settings, memory=int(option.et_memory * 2**30))
+        if self.edit_loop:
+            settings = dataclasses.replace(settings, traced=self.edit_loop.traced())
         self._pool = Pool(flows, settings, tick)
         config.add_cleanup(self._pool.close)
         if runs_tests(config):
@@ -106,12 +119,22 @@ class Executor:
             item.warn(pytest.PytestWarning(f"{unseen} To fix: run with --et-in-process"))
         artifacts = str(Path(self._shared.folder, "artifacts")) if option.et_keep_artifacts else None
         job = Job(case, slot.flow, option.et_seed, stages, artifacts)
-        result = self._pool.run(job, lambda result: self._apply_expectations(item, result))
+        result, reached = self._run_job(item, job)
         if patched:
             result.unchecked = [*result.unchecked, unseen]
         if self._error:
             slot.errors[result.case], self._error = self._error, None
-        return self._record(item, result)
+        return self._record(item, result, reached)
+
+    def _run_job(self, item: pytest.Item, job: Job) -> "tuple[Result, Reached | None]":
+        expect, tracker = partial(self._apply_expectations, item), self.edit_loop and self.edit_loop.tracker
+        if not tracker or not isinstance(self._pool, Pool):
+            return self._pool.run(job, expect), None
+        from etsuite.plugin.edit_loop import ReachListener
+
+        slot, listener = item.stash[SLOT], ReachListener()
+        result = self._pool.run(job, expect, listener)
+        return result, tracker.entry(slot.flow, slot.case_id, item.path, slot.built_in, listener.reaches)
 
     def record_own_outcome(
         self, item: pytest.Item, excinfo: pytest.ExceptionInfo[BaseException], report: pytest.TestReport
@@ -147,10 +170,10 @@ class Executor:
             result.expected, result.known = True, mark.reason or "marked xfail"
         return result
 
-    def _record(self, item: pytest.Item, result: Result) -> Result:
+    def _record(self, item: pytest.Item, result: Result, reached: "Reached | None" = None) -> Result:
         result.command = self._command(item)
         item.stash[SLOT].results.append(result)
-        self._send(Finished(result, sorted(self._pool.shortcuts), sorted(self._pool.warnings)))
+        self._send(Finished(result, sorted(self._pool.shortcuts), sorted(self._pool.warnings), reached))
         return result
 
     def _command(self, item: pytest.Item) -> str:

@@ -1,9 +1,14 @@
 """What passes between the process that records a run and those that execute it."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from etsuite.reports.expectations import Baseline
 from etsuite.reports.record import Result
+
+if TYPE_CHECKING:
+    from etsuite.reach.selection import Choice, Recording
+    from etsuite.reach.store import Reached
 
 Key = tuple[str, str]  # flow and case
 
@@ -23,6 +28,7 @@ class Shared:
     durations: dict[Key, float] = field(default_factory=dict)
     finished: dict[Key, Result] = field(default_factory=dict)  # of the run that is being resumed
     selection: str = ""  # of the run that is being resumed
+    recording: "Recording | None" = None  # of --et-changed
 
 
 @dataclass
@@ -32,6 +38,7 @@ class Plan:
     packages: dict[str, str]
     deselected: list[str]
     narrowed_by: list[str]
+    choice: "Choice | None" = None  # of --et-changed
 
 
 @dataclass
@@ -51,6 +58,7 @@ class Finished:
     result: Result
     shortcuts: list[str]
     warnings: list[str]
+    reached: "Reached | None" = None  # of --et-coverage
 
 
 @dataclass

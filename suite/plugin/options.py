@@ -37,7 +37,7 @@ def add_options(group: Any) -> None:
 
     flows = "the flows to test: names, globs, FILE.py:NAME or upstream:NAME; repeatable"
     option("--flow", "NAME[,NAME...]", flows, dest="et_flow", action="append")
-    option("--et-tier", "smoke|full", "default: smoke", choices=("smoke", "full"), default="smoke", type=str.lower)
+    option("--et-tier", "smoke|full", "default: smoke", choices=("smoke", "full"), type=str.lower)
     option("--et-op", "NAME", "every case about this ATen operator, in any tier; repeatable", action="append")
     option("--et-case", "ID", "the case with this id, in any tier; repeatable", action="append")
     switch("--et-builtin", "collect the built-in cases, as `etsuite run` does")
@@ -50,6 +50,8 @@ def add_options(group: Any) -> None:
     option("--et-shard", "I/N", "run the I-th of N parts, from 1", type=_shard)
     option("--et-durations", "RUN", "an earlier run's folder, whose timings balance the shards")
     switch("--et-resume", "finish the interrupted run in --et-report-dir")
+    switch("--et-coverage", "record which lines of the backend each case reaches, in the run's folder")
+    option("--et-changed", "RUN", "the cases that reach what was edited since that run, which is also the baseline")
     switch("--et-in-process", "use no worker, so that --pdb, breakpoints and monkeypatch reach the backend")
     switch("--et-stock", "leave torch and ExecuTorch unpatched")
     switch("--et-no-rerun", "do not run an unexpected failure again to tell flaky from real")

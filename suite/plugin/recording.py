@@ -3,13 +3,14 @@
 import contextlib
 import importlib.metadata
 import itertools
+import os
 import pickle
 import shutil
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -18,10 +19,15 @@ from etsuite.flow.registry import describe_need
 from etsuite.plugin.messages import Finished, Key, Message, Plan, Refusal, Shared, TestEnded, TestStarted, call_id
 from etsuite.plugin.options import runs_tests
 from etsuite.plugin.run_folder import RunFolder
+from etsuite.plugin.versions import version_notes
 from etsuite.reports.expectations import Baseline, load_baseline
 from etsuite.reports.record import ReportError, Result
 from etsuite.reports.store import Run, RunWriter, load_run
 from etsuite.reports.text import printable
+
+if TYPE_CHECKING:
+    from etsuite.reach.selection import Choice
+    from etsuite.reach.store import PartWriter, Reached
 
 _CACHE_KEY = "etsuite/durations"
 _IN_PROCESS = (
@@ -50,9 +56,13 @@ class Recorder:
         self._started_tests: set[Key] = set()
         self._running_tests: set[Key] = set()
         self._run: Run | None = None
+        self._choice: Choice | None = None
+        self._parts: dict[str, PartWriter] = {}
 
         option = config.option
         self.shared = Shared(baseline_for(option.et_baseline, flows))
+        if option.et_changed is not None:
+            self._load_recording(option.et_changed)
         if option.et_durations:
             earlier = load_run(Path(option.et_durations), lean=True).results
             self.shared.shard_durations = {r.key: r.seconds for r in earlier if r.verdict != "not_run"}
@@ -65,8 +75,19 @@ class Recorder:
         if getattr(option, "maxschedchunk", 0) is None:
             option.maxschedchunk = 2  # cases differ too much in length to be handed out by the hundred
 
+    def _load_recording(self, folder: str) -> None:
+        from etsuite.reach.selection import Recording
+
+        self.shared.recording = Recording.load(Path(folder), [flow.name for flow in self._flows])
+        if self._config.option.et_baseline is None:
+            # A case that the run did not hold is still held against its flow's expectations.
+            shipped, self.shared.baseline = self.shared.baseline, baseline_for(os.path.abspath(folder), self._flows)
+            self.shared.baseline.fallback = shipped
+
     def receive(self, message: Message) -> None:
         with self._lock:
+            if isinstance(message, Plan) and message.choice and not self._choice:
+                self._show_choice(message.choice)
             if isinstance(message, Refusal):
                 self._refusal = message.message
             elif self._folder and not self._is_over:
@@ -75,17 +96,40 @@ class Recorder:
                 except ReportError as error:  # not the fault of the test that is running
                     self._write_error = str(error)
 
+    def _show_choice(self, choice: "Choice") -> None:
+        self._choice = choice
+        if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
+            reporter.write_line("")
+            for line in choice.lines:
+                reporter.write_line(printable(f"etsuite: {line}"))
+            for line in choice.warnings:
+                reporter.write_line(printable(f"etsuite: warning: {line}"), yellow=True)
+            if not choice.cases:
+                ending = "so the changes are NOT CHECKED" if choice.warnings else "since no change can affect one"
+                reporter.write_line(f"etsuite: no case is selected, {ending}", bold=True)
+
+    def _store_lines(self, folder: Path, reached: "Reached") -> None:
+        from etsuite.reach.store import PartWriter
+
+        if reached.start:
+            self._parts[reached.part] = PartWriter(folder, reached)
+        if reached.part in self._parts:  # or its first write has failed
+            self._parts[reached.part].add(reached)
+
     def _store(self, writer: RunWriter, message: Message) -> None:
         info = writer.info
         if isinstance(message, Plan):
             info.plan, info.selection = message.cases, message.selection
             info.deselected, info.narrowed_by = message.deselected, message.narrowed_by
-            info.warnings = list(dict.fromkeys([*info.warnings, *self.shared.baseline.check_plan(message.cases)]))
+            warnings = message.choice.warnings if message.choice else self.shared.baseline.check_plan(message.cases)
+            info.warnings = list(dict.fromkeys([*info.warnings, *warnings]))
             for name, version in message.packages.items():  # remote workers may differ among themselves
                 info.packages[name] = ", ".join(sorted({version, *info.packages.get(name, version).split(", ")}))
             writer.save_info()
         elif isinstance(message, Finished):
             writer.add(message.result)
+            if message.reached:
+                self._store_lines(writer.folder, message.reached)
             if not set(message.shortcuts) <= set(info.shortcuts) or not set(message.warnings) <= set(info.warnings):
                 info.shortcuts = sorted({*info.shortcuts, *message.shortcuts})
                 info.warnings = list(dict.fromkeys([*info.warnings, *message.warnings]))
@@ -110,6 +154,7 @@ class Recorder:
         option = self._config.option
         lines = [f"flows {', '.join(flow.name for flow in self._flows)}; seed {option.et_seed}"]
         lines += [f"the plugin {name} is broken: {error}" for name, error in self._broken.items()]
+        lines += version_notes(option.et_stock, any(flow.quantize for flow in self._flows))
         for flow in self._flows:
             lines += [f"{flow.name} only lowers: to run, it {describe_need(need)}" for need in flow.missing()]
         if option.et_in_process:
@@ -156,6 +201,12 @@ class Recorder:
         """0 says that all that was planned has run, and is stored."""
         if self._refusal:
             return pytest.ExitCode.USAGE_ERROR
+        if (
+            self._choice
+            and not self._choice.cases
+            and status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+        ):
+            return pytest.ExitCode.NO_TESTS_COLLECTED if self._choice.warnings else pytest.ExitCode.OK
         if self._run and status == pytest.ExitCode.NO_TESTS_COLLECTED:  # there are more shards than cases
             status = pytest.ExitCode.OK
         if status != pytest.ExitCode.OK or not self._folder:

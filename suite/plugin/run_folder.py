@@ -30,7 +30,7 @@ class RunFolder:
         command = shlex.join(["pytest", *map(str, self._config.invocation_params.args)])
         info = provenance.new_run(command, option.et_seed, self._flows)
         info.shard = option.et_shard
-        folder = Path(option.et_report_dir) if option.et_report_dir else _new_folder()
+        folder = Path(option.et_report_dir) if option.et_report_dir else new_folder()
         with writing(folder):
             self._is_new = not option.et_report_dir or not folder.exists()
         writer = RunWriter(folder, info)
@@ -80,7 +80,7 @@ class RunFolder:
                     folder.parent.rmdir()
 
 
-def _new_folder() -> Path:
+def new_folder() -> Path:
     now = datetime.datetime.now(datetime.UTC)
     for attempt in itertools.count(1):
         folder = Path(_RUNS, f"{now:%Y%m%d-%H%M%S}" + (f"-{attempt}" if attempt > 1 else ""))

@@ -76,6 +76,8 @@ def start(config: pytest.Config) -> None:
 
 
 def _check_in_process(config: pytest.Config, flows: Sequence[TestFlow]) -> None:
+    if config.option.et_coverage:
+        raise UsageError("--et-coverage traces workers, and --et-in-process has none. Leave one of them out.")
     for flag in ("--et-timeout", "--et-memory"):
         if config.getoption(flag):
             raise UsageError(f"{flag} limits a worker, and --et-in-process has none. Leave one of them out.")

@@ -1,5 +1,6 @@
 """Prepares a process to run cases, be it a worker or pytest's own."""
 
+import functools
 import os
 import sysconfig
 
@@ -9,6 +10,7 @@ def search_path() -> str:
     return os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
 
 
+@functools.cache  # a zygote that `etsuite watch` forks has done it already
 def load(stock: bool, quantized: bool) -> list[str]:
     """Import torch and ExecuTorch. Returns the names of the shortcuts that were installed."""
     import torch

@@ -1,8 +1,9 @@
 """One supervisor per backend, and the second and third runs that tell a real failure from a flaky one."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 import psutil
@@ -23,6 +24,7 @@ class Settings:
     rerun: bool = True
     timeout: float | None = None  # overrides the flow's and the case's
     memory: int = dataclasses.field(default_factory=lambda: int(0.8 * psutil.virtual_memory().total))
+    traced: Mapping[str, Mapping[Path, str]] | None = None  # by flow: the files to trace, and their names
 
 
 class Pool:
@@ -41,7 +43,10 @@ class Pool:
             if len(self._supervisors) >= _MAX_ZYGOTES:
                 self._supervisors.pop(next(iter(self._supervisors))).close()
             kin = [other for other in self._flows if other.backend == flow.backend and self._env_of(other) == env]
-            supervisor = Supervisor(kin or [flow], dict(env), stock, self._tick)
+            traced = None
+            if self._settings.traced is not None and stock == self._settings.stock:  # a second run needs no trace
+                traced = {path: name for other in kin for path, name in self._settings.traced[other.name].items()}
+            supervisor = Supervisor(kin or [flow], dict(env), stock, self._tick, traced)
         self._supervisors[key] = supervisor
         return supervisor
 

@@ -5,9 +5,7 @@ import os
 import pickle
 import shutil
 import signal
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing import Pipe, reduction
@@ -20,9 +18,11 @@ from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.evidence import culprit_of_frames
 from etsuite.pipeline.job import Job, Listener
 from etsuite.pipeline.root_cause import logged_cause, root_cause
+from etsuite.reach import REACH
 from etsuite.reports.record import FAILING, Result, Verdict
+from etsuite.shortcuts import describe_off
 from etsuite.workers import processes, stack
-from etsuite.workers.loading import search_path
+from etsuite.workers.launching import Kind, launch
 from etsuite.workers.log import LOG_FILE, tail
 from etsuite.workers.sending import dumps
 
@@ -31,12 +31,6 @@ _START_LIMIT = 600.0
 _EXIT_LIMIT = 2.0
 _CASES_PER_WORKER = 250  # torch's caches only grow, and a new fork costs less than one case
 _GROWTH_PER_WORKER = 600 * 2**20
-# Run by its path. `-m` would put frames without a file on every stack, and for each of those `inspect.stack`, which
-# partitioners call, searches all loaded modules.
-_ZYGOTE = Path(__file__).with_name("zygote.py")
-# One thread: sums then come out the same under any -n, and the zygote is safe to fork.
-_ENV = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
-_ENV |= {"PYTHONHASHSEED": "0"}  # passes iterate over sets, so a program's bytes would differ from run to run
 _BUILD_IT_THERE = "To fix: make that object inside the build function of a Case, or use --et-in-process"
 
 
@@ -71,9 +65,15 @@ class Supervisor:
     """Owns one zygote and, at any time, at most one worker forked from it."""
 
     def __init__(
-        self, flows: Sequence[TestFlow], env: Mapping[str, str], stock: bool, tick: Callable[[], None]
+        self,
+        flows: Sequence[TestFlow],
+        env: Mapping[str, str],
+        stock: bool,
+        tick: Callable[[], None],
+        traced: Mapping[Path, str] | None = None,
     ) -> None:
-        """`tick` is called while waiting, and may raise to abandon the wait."""
+        """`tick` is called while waiting, and may raise to abandon the wait. `traced` names the files to trace."""
+        self._traced = traced
         self._flows, self._env, self._stock, self._tick = flows, env, stock, tick
         self._preload = [flow for flow in flows if flow.preload]
         self._worker: tuple[psutil.Process, Connection] | None = None
@@ -84,32 +84,12 @@ class Supervisor:
         self._start()
 
     def _start(self) -> None:
-        self._scratch = Path(tempfile.mkdtemp(prefix="etsuite-"))
-        self._log = self._scratch / LOG_FILE
-        self._control, theirs = Pipe()
-        lifeline, self._lifeline = os.pipe()
-        with self._log.open("ab") as log:
-            self._zygote = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    _ZYGOTE,
-                    str(theirs.fileno()),
-                    str(lifeline),
-                    self._scratch,
-                ],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=(theirs.fileno(), lifeline),
-                env={**os.environ, **_ENV, "PATH": search_path(), "TMPDIR": str(self._scratch), **self._env},
-                start_new_session=True,  # Ctrl-C is for pytest, which then decides
-            )
-        theirs.close()
-        os.close(lifeline)
+        kind = Kind(self._env, self._stock, any(flow.quantize for flow in self._flows))
+        zygote = launch(kind)
+        self._zygote, self._control, self._lifeline = zygote.process, zygote.control, zygote.lifeline
+        self._scratch, self._log = zygote.scratch, zygote.scratch / LOG_FILE
         self._ready = False
-        quantized = any(flow.quantize for flow in self._flows)
-        self._control.send((sys.path, self._stock, quantized, dumps(self._preload)))
+        self._control.send((sys.path, self._stock, kind.quantized, dumps(self._preload), self._traced))
 
     def _await_zygote(self, timeout: float) -> None:
         if self._ready and self._zygote.poll() is not None:
@@ -123,7 +103,8 @@ class Supervisor:
                 if self._control.poll(_POLL):
                     kind, value = self._control.recv()
                     if kind == "ready":
-                        self.shortcuts, self._ready = value, True
+                        (self.shortcuts, off), self._ready = value, True
+                        self.warnings += [describe_off(off)] if off else []
                     else:
                         preload = _PreloadWatch(value, psutil.Process(self._zygote.pid), timeout)
                 elif time.monotonic() > deadline or (preload and preload.hangs()):
@@ -174,7 +155,7 @@ class Supervisor:
     def run(self, job: Job, timeout: float, memory: int, listener: Listener | None = None) -> Result:
         listener = listener or Listener()
         result, started = job.blank_result(), time.monotonic()
-        result.stage = "build"
+        result.stage, left_state = "build", False
         try:
             try:
                 payload = dumps(job)
@@ -193,6 +174,10 @@ class Supervisor:
                 if kind == "attachment":
                     listener.attached(*pickle.loads(value))
                     continue
+                if kind == "reach":
+                    listener.attached(REACH, value)
+                    left_state = value.left_state
+                    continue
                 result = value
                 if kind == "stage":
                     listener.stage_started(result.stage)
@@ -209,7 +194,7 @@ class Supervisor:
         self._served += 1
         if result.verdict in FAILING:
             result.log = tail(self._log)
-        if self._needs_restart(job, result):
+        if left_state or self._needs_restart(job, result):
             self.retire_worker()
         return result
 

@@ -14,13 +14,17 @@ import traceback
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import psutil
 
+from etsuite import shortcuts
 from etsuite.workers import loading, stack
 from etsuite.workers.log import LOG_FILE, tail
+
+if TYPE_CHECKING:
+    from etsuite.reach.tracer import Tracer
 
 
 def _start_watchdog(control: Connection, lifeline: int, scratch: Path) -> None:
@@ -42,7 +46,7 @@ def _start_watchdog(control: Connection, lifeline: int, scratch: Path) -> None:
         os.killpg(0, signal.SIGKILL)
 
 
-def _serve(connection: Connection, scratch: Path) -> None:
+def _serve(connection: Connection, scratch: Path, tracer: "Tracer | None") -> None:
     """A worker's life: take a job, announce each stage, send the result."""
     from etsuite.pipeline.execute import execute
     from etsuite.pipeline.root_cause import root_cause
@@ -56,21 +60,24 @@ def _serve(connection: Connection, scratch: Path) -> None:
         sys.path[:], cwd, payload = connection.recv()
         os.chdir(cwd)
         os.truncate(log, 0)
-        try:
-            job = cloudpickle.loads(payload)
-        except Exception as error:
-            connection.send(("unreadable", root_cause(error)))
-            continue
-        result = execute(
-            job,
-            lambda partial: connection.send(("stage", partial)),
-            lambda: tail(log, None),
-            attach=lambda name, value: connection.send(("attachment", cloudpickle.dumps((name, value)))),
-        )
+        with tracer.job() if tracer else contextlib.nullcontext() as reach:
+            try:
+                job = cloudpickle.loads(payload)  # which may import the backend
+            except Exception as error:
+                connection.send(("unreadable", root_cause(error)))
+                continue
+            result = execute(
+                job,
+                lambda partial: connection.send(("stage", partial)),
+                lambda: tail(log, None),
+                attach=lambda name, value: connection.send(("attachment", cloudpickle.dumps((name, value)))),
+            )
+        if reach:
+            connection.send(("reach", reach))
         connection.send(("result", result))
 
 
-def _fork(control: Connection, scratch: Path) -> int:
+def _fork(control: Connection, scratch: Path, tracer: "Tracer | None") -> int:
     descriptor = reduction.recv_handle(control)
     if pid := os.fork():
         os.setpgid(pid, pid)  # its own group, so that the tools it starts die with it
@@ -79,37 +86,43 @@ def _fork(control: Connection, scratch: Path) -> int:
     try:
         control.close()
         os.set_inheritable(descriptor, False)
-        _serve(Connection(descriptor), scratch)
+        _serve(Connection(descriptor), scratch, tracer)
     except Exception:
         traceback.print_exc()  # into the log, which the result of the crash holds
     finally:
         os._exit(1)
 
 
-def main(control_fd: int, lifeline: int, scratch: Path) -> None:
-    control = Connection(control_fd)
-    os.set_inheritable(control_fd, False)
+def main(control: Connection, lifeline: int, scratch: Path) -> None:
+    os.set_inheritable(control.fileno(), False)
     _start_watchdog(control, lifeline, scratch)
     # Imports make millions of objects that live for good. Collecting among them is waste, now and in every worker.
     gc.disable()
-    sys.path[:], stock, quantized, preload = control.recv()
+    sys.path[:], stock, quantized, preload, traced = control.recv()
     active = loading.load(stock, quantized)
-    with contextlib.suppress(Exception):  # a case will meet the same fault, and report it with its stage
+    tracer = None
+    if traced is not None:
+        from etsuite.reach.tracer import Tracer
+
+        tracer = Tracer(traced)
+    # A case will meet the same fault as a preload, and report it with its stage.
+    with tracer.starting() if tracer else contextlib.nullcontext(), contextlib.suppress(Exception):
         for flow in cloudpickle.loads(preload):
             control.send(("preloading", flow.name))
             flow.preload(flow)
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
     gc.enable()
-    control.send(("ready", active))
+    off = [] if stock else shortcuts.unrecognised(quantized)
+    control.send(("ready", (active, off)))
     while True:
         request: Any = control.recv()
         if request == "fork":
-            control.send(_fork(control, scratch))
+            control.send(_fork(control, scratch, tracer))
         else:
             control.send(os.waitstatus_to_exitcode(os.waitpid(request, 0)[1]))
 
 
 if __name__ == "__main__":
     with contextlib.suppress(EOFError, ConnectionError):  # the supervisor is gone, and the watchdog cleans up
-        main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
+        main(Connection(int(sys.argv[1])), int(sys.argv[2]), Path(sys.argv[3]))

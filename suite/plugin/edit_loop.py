@@ -1,0 +1,70 @@
+"""--et-coverage and --et-changed, in a process that collects and runs cases. Without them it is not imported."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import pytest
+
+from etsuite.flow.definition import TestFlow
+from etsuite.pipeline.job import Listener
+from etsuite.reach import REACH, files
+from etsuite.reach.changes import find_changes
+from etsuite.reach.selection import Choice, Key, Recording, choose
+from etsuite.reach.snapshot import take_snapshot
+from etsuite.reach.tracer import Reach
+from etsuite.reach.tracker import Tracker
+
+_OPTIONS = ("--et-seed", "--et-stock", "--et-calibration-data", "--et-evaluation-data")  # these can change a verdict
+
+
+class ReachListener(Listener):
+    def __init__(self) -> None:
+        super().__init__()
+        self.reaches: list[Reach] = []
+
+    def attached(self, name: str, value: Reach) -> None:
+        if name == REACH:
+            self.reaches.append(value)
+
+
+class EditLoop:
+    def __init__(self, config: pytest.Config, flows: Sequence[TestFlow], recording: Recording | None) -> None:
+        """Make it before any zygote starts, so that what is compared or recorded is what then runs."""
+        self._config, self.recording = config, recording
+        options = {flag: str(config.getoption(flag)) for flag in _OPTIONS if config.getoption(flag) is not None}
+        self._snapshots = {flow.name: take_snapshot(flow, options) for flow in flows}
+        self._names = files.Names(config.invocation_params.dir)
+        # The conftest.py of etsuite's own checkout only finds the built-in cases, as `etsuite run` does anywhere.
+        checkout = getattr(config.option, "et_checkout", None)
+        self._ignored = [Path(checkout, "conftest.py").resolve()] if checkout else []
+        self.tracker = Tracker(self._snapshots, self._names, self._ignored) if config.option.et_coverage else None
+        self._paths = {path for snapshot in self._snapshots.values() for path in snapshot.paths.values()}
+        if recording:
+            modules = {name for part in recording.parts for name in part.modules}
+            files.drop_doubtful_bytecode(filter(None, map(self._names.locate, modules)))
+
+    def paths(self) -> set[Path]:
+        """The files that this run is known to depend on."""
+        return self._paths | (self.tracker.paths() if self.tracker else set())
+
+    def traced(self) -> dict[str, dict[Path, str]] | None:
+        """For each flow, the files that its workers are to trace."""
+        snapshots = self._snapshots.items()
+        return {flow: {s.paths[name]: name for name in s.sources} for flow, s in snapshots} if self.tracker else None
+
+    def choose(self, candidates: dict[Key, Path]) -> Choice:
+        """`candidates` has each case's file."""
+        assert self.recording
+        found = files.Imports().take(lambda module: module.endswith("conftest") or module.startswith("_etsuite_file_"))
+        setup = {
+            path: name for name, path in found.items() if path not in self._ignored and files.is_hashed(name, path)
+        }
+        changes = {
+            flow: find_changes([p for p in self.recording.parts if p.header.flow == flow], now, self._names, setup)
+            for flow, now in self._snapshots.items()
+        }
+        self._paths.update(*(found.paths for found in changes.values()))
+        digest = functools.cache(files.digest)
+        digests = {key: digest(path) or "" for key, path in candidates.items()}
+        return choose(self.recording, changes, digests, getattr(self._config.option, "et_again", ()))

@@ -1,0 +1,135 @@
+"""Compares two versions of a Python file statement by statement, so that comments and layout do not count.
+
+A case runs as before until it comes to a place that differs. So each edit names the old lines that a case must have
+run to come there. Sets of lines are integers, with one bit for each line.
+"""
+
+import ast
+import difflib
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+IMPORTED = 1  # the bit of line 0, which stands for the import of the file
+EVERY_LINE = -1
+_BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+class Edit(NamedTuple):
+    line: int  # in the new text
+    old_lines: int
+
+
+def find_edits(old: str, new: str) -> list[Edit]:
+    try:
+        before, after = _parse(old), _parse(new)
+    except (SyntaxError, ValueError) as error:  # whoever imports the file meets this
+        return [Edit(getattr(error, "lineno", None) or 1, EVERY_LINE)]
+    return list(_compare_blocks(before, after, in_function=False))
+
+
+def compiles(text: str) -> bool:
+    try:
+        _parse(text)
+    except (SyntaxError, ValueError):
+        return False
+    return True
+
+
+def _parse(text: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):
+        tree = ast.parse(text)
+        compile(tree, "", "exec", dont_inherit=True)  # it finds more, such as a `break` outside a loop
+    return tree
+
+
+def _compare_blocks(old: Any, new: Any, in_function: bool) -> Iterator[Edit]:
+    if isinstance(old, _FUNCTIONS) and _changes_scope(old, new):
+        yield Edit(new.lineno, _mask(_first_line(old.body[0]), _last_line(old)))
+    in_function = isinstance(old, _FUNCTIONS) or (in_function and not isinstance(old, ast.ClassDef))
+    for block in _BLOCKS:
+        before, after = ([s for s in getattr(node, block, ()) if _runs(s, in_function)] for node in (old, new))
+        matcher = difflib.SequenceMatcher(None, [*map(_header, before)], [*map(_header, after)], autojunk=False)
+        for kind, start, end, new_start, new_end in matcher.get_opcodes():
+            if end - start == new_end - new_start:
+                for first, second in zip(before[start:end], after[new_start:new_end], strict=True):
+                    if kind != "equal":
+                        yield Edit(_first_line(second), _lines(first))
+                    if type(first) is type(second):
+                        yield from _compare_blocks(first, second, in_function)
+            else:
+                # Whoever comes to this place ran the old statement here. At a block's end, it ran the one before.
+                anchor = before[min(start, len(before) - 1)] if before else old
+                shown = after[min(new_start, len(after) - 1)] if after else new
+                yield Edit(_first_line(shown), _lines(anchor))
+
+
+def _runs(node: ast.AST, in_function: bool) -> bool:
+    """False for a docstring and for a function's declarations, which no trace shows."""
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+        return False
+    declares = isinstance(node, ast.Global | ast.Nonlocal) or (isinstance(node, ast.AnnAssign) and not node.value)
+    return not (declares and in_function)
+
+
+def _header(node: ast.AST) -> str:
+    """A statement without the statements inside it."""
+
+    def dump(value: Any) -> str:
+        if isinstance(value, list):
+            return str([dump(item) for item in value])
+        return ast.dump(value) if isinstance(value, ast.AST) else repr(value)
+
+    return type(node).__name__ + dump([value for name, value in ast.iter_fields(node) if name not in _BLOCKS])
+
+
+def _first_line(node: Any) -> int:
+    starts = [node.pattern] if isinstance(node, ast.match_case) else [node, *getattr(node, "decorator_list", ())]
+    return min(getattr(start, "lineno", 1) for start in starts)
+
+
+def _last_line(node: Any) -> int:
+    return int((node.body[-1] if isinstance(node, ast.match_case) else node).end_lineno or 0)
+
+
+def _lines(node: ast.AST) -> int:
+    return EVERY_LINE if isinstance(node, ast.Module) else _mask(_first_line(node), _last_line(node))
+
+
+def _mask(first: int, last: int) -> int:
+    return (1 << last + 1) - (1 << first)
+
+
+def _changes_scope(old: Any, new: Any) -> bool:
+    """A `yield`, or the first assignment to a name, changes a whole function even from a line that never runs."""
+    (old_local, old_traits), (new_local, new_traits) = _scope(old), _scope(new)
+    if old_traits != new_traits:
+        return True
+    moved = old_local ^ new_local
+    for function in (old, new):
+        moved = moved and moved & {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
+    return bool(moved)
+
+
+def _scope(function: Any) -> tuple[set[str], set[str]]:
+    """The names that a function binds, and its other traits that hold for all its lines."""
+    local = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+    traits, pending = set[str](), list(function.body)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            traits.update(f"{type(node).__name__} {name}" for name in node.names)
+        elif isinstance(node, ast.Yield | ast.YieldFrom):
+            traits.add("generator")
+        elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            local.add(node.id)
+        elif isinstance(node, ast.alias):
+            local.add(node.asname or node.name.partition(".")[0])
+        elif name := getattr(node, "name", None) or getattr(node, "rest", None):
+            local.add(name)
+        if isinstance(node, ast.comprehension):
+            pending += [node.iter, *node.ifs]
+        elif not isinstance(node, (*_FUNCTIONS, ast.ClassDef, ast.Lambda)):
+            pending += ast.iter_child_nodes(node)
+    return local, traits

@@ -1,0 +1,146 @@
+"""Chooses the cases that the changes since a recorded run can break, puts them in order, and says why."""
+
+import re
+import statistics
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from etsuite.reach.changes import Changes
+from etsuite.reach.store import Part, load_parts
+from etsuite.reports.record import FAILING, Result
+from etsuite.reports.store import load_run
+from etsuite.reports.text import count, some
+
+Key = tuple[str, str]  # flow and case
+_LINES_OF_A_KIND = 8
+
+
+@dataclass
+class Recording:
+    """What the selection needs of a run. A test's later calls are counted to the test."""
+
+    folder: str
+    parts: list[Part]
+    seconds: dict[Key, float] = field(default_factory=dict)  # of every case that it planned
+    failing: set[Key] = field(default_factory=set)
+    unknown: dict[Key, str] = field(default_factory=dict)  # cases whose lines are not known, and why
+    existing: set[str] | None = None  # the ids of all the cases of that day, if the run can tell
+
+    @classmethod
+    def load(cls, folder: Path, flows: Collection[str]) -> Self:
+        run = load_run(folder, lean=True)
+        self = cls(str(folder), [part for part in load_parts(folder) if part.header.flow in flows])
+        traced = {(part.header.flow, case) for part in self.parts for case in part.cases}
+        untraced = {(part.header.flow, case) for part in self.parts for case in part.untraced}
+        for result in run.results:
+            key = result.key if result.key in traced else (result.flow, re.sub(r"#\d+$", "", result.case))
+            self.seconds[key] = self.seconds.get(key, 0.0) + result.seconds
+            if result.verdict in FAILING:
+                self.failing.add(key)
+            if reason := _why_unknown(result, key in traced, key in untraced):
+                self.unknown.setdefault(key, reason)
+        if not run.info.narrowed_by:
+            self.existing = {case for _, case in self.seconds} | set(run.info.deselected)
+        return self
+
+    def calls_for(self, key: Key) -> bool:
+        """Whether a case is a candidate in any tier: the run held it, or it has been written since."""
+        return key in self.seconds or (self.existing is not None and key[1] not in self.existing)
+
+
+def _why_unknown(result: Result, has_entry: bool, is_untraced: bool) -> str:
+    if result.verdict in ("crash", "timeout", "flaky"):
+        return "crashed, timed out or flaked in that run, so the lines are not known"
+    if not result.conclusive or result.stage == "test":
+        return "not run to the end in that run"
+    if not has_entry:
+        return "run without --et-coverage"
+    return "may have run the backend outside a worker, where nothing is traced" if is_untraced else ""
+
+
+@dataclass
+class Choice:
+    cases: list[Key]  # in the order in which to run them
+    lines: list[str]  # what was chosen, and why
+    warnings: list[str]  # what goes unchecked
+
+
+def choose(
+    recording: Recording, changes: Mapping[str, Changes], candidates: Mapping[Key, str], again: Collection[Key] = ()
+) -> Choice:
+    """`changes` are by flow. `candidates` has the digest of each case's file. Those of `again` run first, whatever."""
+    choice, likelihood = Choice([], [], []), dict[Key, float]()
+    for flow, found in changes.items():
+        own = {case: digest for (name, case), digest in candidates.items() if name == flow}
+        chosen = _choose_for_flow(recording, flow, found, own, {case for name, case in again if name == flow}, choice)
+        likelihood |= {(flow, case): weight for case, weight in chosen.items()}
+
+    places = dict.fromkeys(place for found in changes.values() for place in found.reaching)
+    unreached = [p for p in places if not any(c.reaching.get(p) or p in c.shared for c in changes.values())]
+    choice.warnings += _few([f"NO RECORDED CASE REACHES the edit at {place}" for place in unreached], "such edit")
+
+    usual = statistics.median(recording.seconds.values()) if recording.seconds else 1.0
+
+    def rank(key: Key) -> tuple[bool, bool, bool, float, Key]:
+        cost = recording.seconds.get(key) or usual
+        # A case that failed already is unlikely to show anything new.
+        return key not in again, not likelihood[key], key in recording.failing, cost / (likelihood[key] or 1.0), key
+
+    choice.cases = sorted(likelihood, key=rank)
+    return choice
+
+
+def _choose_for_flow(
+    recording: Recording, flow: str, found: Changes, candidates: Mapping[str, str], again: set[str], choice: Choice
+) -> dict[str, float]:
+    """The chosen cases, each with a weight that is high if few others reach the edits that it reaches."""
+    weights: dict[str, float] = {}
+    reached, for_all = [], []
+    for place, cases in found.reaching.items():
+        for case in cases:
+            weights[case] = weights.get(case, 0.0) + 1 / len(cases)
+        if cases and place not in found.shared:
+            reached.append(f"{place} is reached by {count(len(cases), 'case')}: {some(sorted(cases), 3)}")
+    concerned = set(weights)
+    for reason, cases in found.for_all.items():
+        concerned |= cases
+        for_all.append(reason)
+    lines = [*_few(reached, "reached edit"), *_few([f"every case: {reason}" for reason in for_all], "such change")]
+    lines += _few(
+        [f"{name} has changed only in comments or layout" for name in sorted(found.only_comments)], "such file"
+    )
+
+    digests = {case: file for part in recording.parts if part.header.flow == flow for case, file in part.files.items()}
+    chosen, others = {}, Counter[str]()
+    for case, digest in candidates.items():
+        weight = weights.get(case, 0.0)
+        if (flow, case) not in recording.seconds:
+            reason = "not in that run"
+        elif case in digests and digests[case] != digest:
+            reason, weight = "in a test file that has changed", weight or 1 / len(candidates)
+        else:
+            reason = recording.unknown.get((flow, case), "failed after the last save" if case in again else "")
+        if reason:
+            others[reason] += 1
+        if reason or case in concerned:
+            chosen[case] = weight
+    lines += [f"{count(number, 'case')}: {reason}" for reason, number in others.items()]
+
+    choice.lines.append(
+        f"{len(chosen):,} of {count(len(candidates), 'case')} on {flow}, by the changes since {recording.folder}"
+    )
+    choice.lines += [f"  {line}" for line in lines or ["nothing has changed"] if lines or not found.reaching]
+    if left_out := concerned - candidates.keys():
+        choice.warnings.append(
+            f"The changes concern {count(len(left_out), 'recorded case')} on {flow} that this command does not "
+            f"collect: {some(sorted(left_out), 3)}"
+        )
+    return chosen
+
+
+def _few(lines: Sequence[str], noun: str) -> list[str]:
+    rest = len(lines) - _LINES_OF_A_KIND
+    return [*lines[:_LINES_OF_A_KIND], f"... and {count(rest, f'more {noun}')}"] if rest > 1 else list(lines)

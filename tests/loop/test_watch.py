@@ -1,0 +1,113 @@
+"""`etsuite watch` on a copy of XNNPACK's backend, in an ExecuTorch that calls itself 1.7.0a0."""
+
+import importlib.metadata
+import os
+import shutil
+import signal
+import threading
+
+import pytest
+
+from etsuite.flows._common import executorch_path
+
+TESTS = """\
+import torch
+
+def test_fused(test_runner):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU())
+    test_runner.lower_and_run_model(model, (torch.randn(4, 8),))
+
+def test_other(test_runner):
+    test_runner.lower_and_run_model(torch.nn.Sigmoid(), (torch.randn(4),))
+"""
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """Links to the installed folders, as an editable ExecuTorch has, but for what the test edits."""
+    backends = tmp_path / "executorch/backends"
+    shutil.copytree(executorch_path("backends/xnnpack"), backends / "xnnpack")
+    for path in executorch_path("backends").iterdir():
+        if path.name not in ("xnnpack", "__pycache__"):
+            (backends / path.name).symlink_to(path)
+    shutil.copytree(executorch_path("runtime"), tmp_path / "executorch/runtime")
+    (tmp_path / "executorch-1.7.0a0.dist-info").mkdir()
+    (tmp_path / "executorch-1.7.0a0.dist-info/METADATA").write_text("Name: executorch\nVersion: 1.7.0a0\n")
+    (tmp_path / "test_model.py").write_text(TESTS)
+    return tmp_path
+
+
+def save(path, old, new):
+    """Within the second of the last save. With the same size too, Python would trust the old .pyc."""
+    text, before = path.read_text(), path.stat().st_mtime_ns
+    assert old in text
+    draft = path.with_name(".draft")
+    draft.write_text(text.replace(old, new))
+    os.utime(draft, ns=(before + 1000, before + 1000))
+    draft.replace(path)
+
+
+def test_each_save_is_tested_afresh(checkout, etsuite):
+    watch = etsuite(checkout, "watch", "--flow", "xnnpack", "test_model.py", "-v")
+    limit = threading.Timer(900, watch.kill)
+    limit.start()
+
+    def read_until(text="Waiting for a save"):
+        seen = ""
+        while text not in seen:
+            line = watch.stdout.readline()
+            assert line, seen
+            seen += line
+        return seen
+
+    fusion = checkout / "executorch/backends/xnnpack/_passes/fuse_activation_pass.py"
+    try:
+        said = read_until()
+        assert "2 passed" in said
+        assert "executorch 1.7.0a0 is untested" in said
+
+        save(fusion, "output_min = 0\n", "output_min = 1\n")
+        said = read_until()
+        assert "1 of 2 cases on xnnpack" in said
+        assert "test_fused[xnnpack] FAILED" in said
+
+        save(fusion, "output_min = 1\n", "output_min = 2\n")
+        read_until("is reached by 1 case")
+        save(fusion, "output_min = 2\n", "output_min = 0\n")
+        said = read_until()
+        assert "its verdicts do not count" in said
+        assert "1 case: failed after the last save" in said
+        assert "test_fused[xnnpack] PASSED" in said
+        assert "restarting" not in said
+
+        os.utime(checkout / "executorch/runtime/__init__.py")
+        said = read_until()
+        assert "restarting, since __init__.py" in said
+        assert "no case is selected, since no change can affect one" in said
+        assert "watch: nothing unexpected" in said
+
+        watch.send_signal(signal.SIGINT)
+        assert watch.wait(60) == 2
+    finally:
+        limit.cancel()
+        watch.terminate()
+        watch.communicate()
+
+
+def test_a_later_executorch_is_accepted():
+    from packaging.requirements import Requirement
+
+    wanted = [r for r in map(Requirement, importlib.metadata.requires("etsuite")) if r.name == "executorch"]
+    assert all(r.specifier.contains("1.7.0a0+4776f71", prereleases=True) for r in wanted)
+
+
+def test_the_header_names_the_shortcuts_that_an_untested_torch_turns_off(monkeypatch):
+    from etsuite import shortcuts
+    from etsuite.plugin import versions
+
+    assert versions.version_notes(stock=False, quantized=False) == []
+    monkeypatch.setitem(versions.TESTED, "torch", ("1.0",))
+    monkeypatch.setitem(shortcuts.KNOWN, "lazy_codegen", ("another",))
+    untested, off = versions.version_notes(stock=False, quantized=False)
+    assert untested.endswith("is untested; etsuite is tested with 1.0")
+    assert off.endswith("has changed: lazy_codegen")
