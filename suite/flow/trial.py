@@ -69,7 +69,7 @@ class Trial:
     subject: _MadeBy[Subject] = _MadeBy("build")
     float_program: _MadeBy[ExportedProgram] = _MadeBy("reference")
     reference: _MadeBy[Reference] = _MadeBy("reference")
-    traits: Traits = Traits()  # reference
+    traits: Traits  # reference
     quantized_module: torch.nn.Module | None = None  # quantize
     exported: Exported | None = None  # export
     lowering: Lowering | None = None  # lower
@@ -89,6 +89,7 @@ class Trial:
         extras: dict[str, Any] | None = None,
     ) -> None:
         self.case, self.flow, self.result = case, flow, result
+        self.traits = Traits(about=tuple(result.about), tags=case.tags)
         self.workdir = workdir  # empty at the start of the case, and removed after it
         self.attach = attach  # sends a named value to whoever runs the job, at once, so that it outlives a crash
         self.extras = {} if extras is None else extras  # for a flow's own stages and runner
@@ -144,6 +145,11 @@ class Trial:
     @property
     def delegates(self) -> list[Any]:
         return self.lowering.delegates if self.lowering else []
+
+    @delegates.setter
+    def delegates(self, delegates: list[Any]) -> None:
+        if self.lowering:
+            vars(self.lowering)["delegates"] = delegates
 
     @property
     def split(self) -> Split:

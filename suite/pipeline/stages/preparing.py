@@ -51,7 +51,7 @@ def reference(trial: Trial) -> None:
     with samples.restoring_buffers(module) as mutated:
         native, written = samples.run_and_find_writes(module, inputs)
     stateful = bool(mutated) or faithfulness.python_state(module) != attributes
-    trial.traits = Traits(tuple(mutated), written)
+    trial.traits = dataclasses.replace(trial.traits, mutated_buffers=tuple(mutated), written_inputs=written)
     program = trial.float_program = export_module(trial, module)
 
     if trial.subject.dynamic_shapes is not None:
@@ -103,7 +103,7 @@ def _other_sizes(trial: Trial, program: ExportedProgram) -> list[Inputs]:
 
 def _traits(trial: Trial) -> Traits:
     graph = list(nodes.nodes_of(trial.float_program.graph, trial.float_program.graph_module))
-    exported, about = nodes.count(graph), tuple(dict.fromkeys(map(short_op, trial.case.ops)))
+    exported, about = nodes.count(graph), trial.traits.about
     if not about and "model" not in trial.case.tags:
         about = tuple(sorted(set(map(short_op, exported))))
     return dataclasses.replace(
