@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils import _pytree as pytree
 
 from etsuite.flow.trial import NotMadeYet, Trial
 
@@ -26,7 +28,8 @@ def save(trial: Trial, root: Path) -> None:
         (folder / "program.pte").write_bytes(trial.pte)
     torch.save([list(sample) for sample in reference.samples], folder / "inputs.pt")
     torch.save(reference.native, folder / "expected.pt")
-    if trial.quantized_reference:
-        torch.save([run.values for run in trial.quantized_reference.runs], folder / "expected_quantized.pt")
-    if trial.outputs is not None:
-        torch.save(trial.outputs, folder / "actual.pt")
+    quantized = trial.quantized_reference and [run.values for run in trial.quantized_reference.runs]
+    for name, rows in (("expected_quantized.pt", quantized), ("actual.pt", trial.outputs)):
+        # A faulty pass can leave a tracing tensor in a graph. What is computed from it has no values to save.
+        if rows is not None and not pytree.tree_any(is_fake, rows):
+            torch.save(rows, folder / name)

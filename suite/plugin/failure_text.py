@@ -32,7 +32,7 @@ def failure_text(result: Result, style: str, explain: str = "") -> str:
 def _traceback(result: Result, style: str) -> str:
     if style in ("no", "line"):
         return ""
-    if style in ("long", "native") or result.suite_fault:
+    if style in ("long", "native") or result.at_fault == "etsuite":
         return result.traceback
     # Python prints the innermost exception first. One that was handled on the way is not the cause.
     innermost, *wrappers = [_split(part) for part in result.traceback.rpartition(_CONTEXT)[2].split(_CAUSE)]

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from etsuite import Subject, Unavailable, pass_flow
-from etsuite.pipeline.job import DEFAULT_STAGES
+from etsuite.operators import memory
+from etsuite.pipeline.job import DEFAULT_STAGES, Job
 from etsuite.reports.causes import whose_fault
 
 
@@ -34,6 +35,14 @@ def test_artifacts_that_cannot_be_saved_change_no_verdict(run_case, tmp_path):
     result = run_case("xnnpack", linear, keep_artifacts=str(tmp_path / "file"))
     assert (result.verdict, result.suite_fault, result.fails_run) == ("pass", True, True)
     assert "the artifacts were not saved" in result.suite_error
+
+
+def test_artifacts_are_saved_where_a_quantizer_left_a_tracing_tensor_in_the_graph(pool, registry, tmp_path):
+    [case] = [case for case in memory.several_conds if case.id == "several_conds[both_needed]"]
+    flow = dataclasses.replace(registry.flows["cortex_m"], backend="arm")
+    plain, kept = (pool.run(Job(case, flow, keep_artifacts=folder)) for folder in (None, str(tmp_path)))
+    assert (kept.verdict, kept.stage, kept.suite_error) == (plain.verdict, plain.stage, "")
+    assert list(tmp_path.glob("*/*/inputs.pt"))
 
 
 def test_a_score_that_raises_is_a_fault_of_the_case(run_case):
