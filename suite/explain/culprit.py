@@ -14,6 +14,7 @@ from etsuite.workers.pool import Pool
 _BEFORE_RUNNING = ("quantize", "export", "lower", "serialize")
 _NOTHING_TO_BLAME = {
     "quant_loss": "No pass is at fault. The backend agrees with the quantized graph, and that is far from the model.",
+    "lowered": "The program was not run, so its numbers cannot be checked, and nothing is blamed.",
     "flaky": "The case does not fail in the same way each time, so no experiment on it would show anything.",
 }
 
@@ -54,6 +55,8 @@ def find_culprit(
         explanation = _explain_death(runs, watched)
     elif evidence.error:
         explanation = _explain_error(runs, watched, evidence.error, evidence)
+    elif watched.evidence is None and result.culprit:
+        explanation = Explanation(culprit=result.culprit, sentence="The plain run failed at this line.")
     else:
         explanation = _explain_behaviour(runs, watched, evidence)
     explanation.notes += evidence.notes
@@ -71,7 +74,7 @@ def _explain_behaviour(runs: Runs, watched: Watched, evidence: Evidence) -> Expl
     if runs.plain.stage in _BEFORE_RUNNING:  # nothing was raised: a check of the pipeline refused the graph
         passes = [suspect(code, "It changed the graph.") for code in evidence.own_passes[1:]]
         if not evidence.own_passes:
-            return Explanation(sentence="No culprit was found: none of the flow's passes changed the graph.")
+            return Explanation(sentence="No culprit was found: no pass of the flow was seen to change the graph.")
         sentence = "Suspected: it is the last of the flow's passes to change the graph that was refused."
         return Explanation(culprit=evidence.own_passes[0], sentence=sentence, suspects=passes)
     explanation = blame_node.from_nodes(runs, watched, evidence)
