@@ -6,9 +6,9 @@ from pathlib import Path
 
 from etsuite.explain.explanation import Explanation, NodeInfo, Suspect
 from etsuite.reports.record import FAILING, Culprit, Result
-from etsuite.reports.text import clip, count, first_line, printable, verdict_at
+from etsuite.reports.text import count, first_line, printable, verdict_at
 
-_SUSPECTS, _NODE_LENGTH = 5, 480
+_SUSPECTS, _NODE_START, _NODE_END = 5, 240, 100
 
 
 def render(result: Result, explanation: Explanation, width: int = 120) -> str:
@@ -21,7 +21,7 @@ def render(result: Result, explanation: Explanation, width: int = 120) -> str:
         lines.append(place(explanation.culprit))
     lines += _wrap(explanation.sentence, width)
     for line in explanation.nodes:
-        lines += _wrap(clip(line, _NODE_LENGTH), width, "  ", "        ")
+        lines += _wrap(_shortened(line), width, "  ", "        ")
     if explanation.node:
         lines += _node(explanation.node)
     if result.message:
@@ -39,6 +39,11 @@ def render(result: Result, explanation: Explanation, width: int = 120) -> str:
 
 def place(code: Culprit | Suspect) -> str:
     return f"{code.name}, {code.file}:{code.line}" if code.file else code.name
+
+
+def _shortened(line: str) -> str:
+    """The end is kept, since that is where a node's output is described. --json has the whole line."""
+    return line if len(line) <= _NODE_START + _NODE_END else f"{line[:_NODE_START]} ... {line[-_NODE_END:]}"
 
 
 def _wrap(text: str, width: int, first: str = "", later: str = "") -> list[str]:
