@@ -49,7 +49,7 @@ def main() -> None:
     names = []
     for name in database():
         picked = list(itertools.takewhile(_lowers, itertools.islice(subjects(name), 2)))
-        names += [name] * bool(picked)
+        names += [name] if picked else []
         if len(picked) == 2:
             arguments[name] = cast(int, picked[1].module.arguments)
     # A second sample tells most where there are many arguments to vary.

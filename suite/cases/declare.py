@@ -188,7 +188,7 @@ def _label(key: str, value: Any) -> str:
 def _show(key: str, value: Any) -> str:
     if isinstance(value, list | tuple):
         # A trailing x tells a one-element list from its element.
-        return "x".join(_show(key, item) for item in value) + "x" * (len(value) == 1) or "empty"
+        return "x".join(_show(key, item) for item in value) + ("x" if len(value) == 1 else "") or "empty"
     if isinstance(value, dynamic):
         return value.name
     text = str(value).removeprefix("torch.")

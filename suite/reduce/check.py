@@ -1,7 +1,7 @@
 """The comparison that a script makes in the oracle's place.
 
 Its tolerance lies between the oracle's bound and the error that was seen, at their geometric mean. So the script fails
-now, and does not go on failing over rounding once the fault is mended.
+now, and does not go on failing over rounding once the fault is fixed.
 """
 
 import math

@@ -76,6 +76,8 @@ class ScriptWriter:
             head.append("import executorch.runtime")
             if self.flow.quantize or "quantized_decomposed" in uses:
                 head.append("import executorch.kernels.quantized")
+        if "quantized_decomposed" in uses:
+            head.append("import executorch.exir  # registers the quantized operators")
         if self._reaches("lower") and self.flow.requires:
             head.append(_TOOLS_ON_PATH)
         main = self._main()

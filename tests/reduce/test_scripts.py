@@ -22,7 +22,7 @@ FAULTS = [
     ("xnnpack_static_int8_quantized_io", "several_conds[both_needed]", "strip_conversions("),
     ("xnnpack_dynamic_int8_int4_weights", "addmm[alpha=2.0]", "quantize_linears("),
     ("decompose_batch_norm", "remainder[int32]", "class DecomposeBatchNorm"),
-    ("arm_tosa_fp", "two_moves[select-flatten]", "tosa_reference_model"),
+    ("arm_tosa_fp", "module_kind[already_quantized]", "quantized_decomposed"),
     ("arm_ethos_u55", "conv2d_then[relu_cat]", "--arena-cache-size"),
     ("arm_vgf_fp", "two_moves[select-flatten]", "VgfCompileSpec"),
     ("openvino_int8", "mul[broadcast-channels_last]", "fold_quantize=False"),
