@@ -30,6 +30,13 @@ def chain(*steps: Call) -> Call:
     return joined.tagged("chain", *(tag for step in steps for tag in step.extra_tags))
 
 
+def together(*steps: Call) -> Call:
+    """One program that returns the result of each step. The oracle judges every output by itself."""
+    joined = call(_run_each, *((step.function, step.args, step.kwargs) for step in steps))
+    joined = joined.about(*(op for step in steps for op in step.extra_ops))
+    return joined.tagged(*(tag for step in steps for tag in step.extra_tags))
+
+
 def apply(step: Call, value: Tensor) -> Any:
     """A step that has no operands, on `value`."""
     return _run((step.function, step.args, step.kwargs), result=value)
@@ -39,6 +46,10 @@ def _run(*steps: Any, result: Any = None) -> Any:
     for function, args, kwargs in steps:
         result = function(*[_fill(arg, result) for arg in args], **kwargs)
     return result
+
+
+def _run_each(*steps: Any) -> tuple[Any, ...]:
+    return tuple(_run(step) for step in steps)
 
 
 def _fill(arg: Any, result: Any) -> Any:

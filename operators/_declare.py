@@ -1,6 +1,6 @@
 """How the built-in families declare cases: `@cases` with the smoke tier applied, and shorthands on top of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from etsuite.cases import axes as ax
@@ -29,13 +29,13 @@ def empty(*dims: int) -> list[Axis]:
 
 
 def cases(
-    *, op: Ops | None = (), name: str | None = None, **options: Any
+    *, op: Ops | None = (), name: str | None = None, smoke: bool | Container[str] = SMOKE, **options: Any
 ) -> Callable[[Callable[..., Call | None]], Cases]:
     """`op` defaults to the name. It is None where each call names its own operators."""
 
     def decorate(function: Callable[..., Call | None]) -> Cases:
         stem = name or function.__name__.strip("_")
-        return declare.cases(op=() if op is None else op or stem, name=stem, smoke=SMOKE, **options)(function)
+        return declare.cases(op=() if op is None else op or stem, name=stem, smoke=smoke, **options)(function)
 
     return decorate
 

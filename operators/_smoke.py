@@ -1,4 +1,7 @@
-"""The smoke tier: the operators that most models use, and at least one case on every axis."""
+"""The smoke tier: the operators that most models use, and at least one case on every axis.
+
+All the cases of dense.py are in it too.
+"""
 
 # From a declaration's name to the labels of its cases.
 _LABELS = {
@@ -110,6 +113,11 @@ _LABELS = {
     "twice": "hardtanh_after_linear",
     "two_moves": "select-flatten",
     "cond": "elementwise",
+    "fused_conv2d": "batch_norm_hardtanh factor",
+    "fused_conv_transpose2d": "batch_norm",
+    "fused_linear_no_bias": "batch_norm_relu",
+    "fused": "conv2d_pad_conv2d",
+    "quantized_after": "max_pool2d",
     # Programs
     "written_input": "linear",
     "transposed_input": "linear",

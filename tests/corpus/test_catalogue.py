@@ -69,8 +69,9 @@ def test_every_case_names_its_operators(corpus: dict[str, Case]) -> None:
 
 
 def test_the_smoke_tier_is_small_and_names_only_real_cases(corpus: dict[str, Case]) -> None:
-    assert {name for name, case in corpus.items() if case.smoke} == SMOKE
-    assert 145 <= len(SMOKE) < 230
+    smoke = {name for name, case in corpus.items() if case.smoke}
+    assert {name for name in smoke if not name.startswith("dense[")} == SMOKE
+    assert 200 <= len(smoke) < 230
 
 
 def test_the_smoke_tier_reaches_every_family(families: dict[str, list[Case]]) -> None:
