@@ -6,13 +6,10 @@ Each slip starts its backend afresh. It exits 1 if under 85% are named, or if a 
 """
 
 import contextlib
-import importlib.util
-import os
-import shutil
 import sys
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
+
+from slips import copy_of_executorch, replaced
 
 from etsuite.cases.catalogue import built_in_cases
 from etsuite.explain.culprit import find_culprit
@@ -80,30 +77,18 @@ SLIPS = [
 
 
 @contextlib.contextmanager
-def copy_of_executorch():
-    """A tree of links to the installed package's files."""
-    installed = importlib.util.find_spec("executorch").submodule_search_locations[0]
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.copytree(installed, Path(folder, "executorch"), copy_function=os.symlink)
-        yield Path(folder)
-
-
-@contextlib.contextmanager
 def planted(copy, slip):
     """Workers that start meanwhile import the copy, with the slip in it."""
     path = copy / "executorch/backends" / slip.file
-    installed, text = path.readlink(), path.read_text(encoding="utf-8")
+    text = path.read_text(encoding="utf-8")
     if text.count(slip.right) != 1:
         sys.exit(f"{slip.file} has {text.count(slip.right)} of {slip.right!r}. The slips are for executorch 1.6.0.")
-    path.unlink()  # writing through the link would change the installed file
-    path.write_text(text.replace(slip.right, slip.wrong), encoding="utf-8")
     sys.path.insert(0, str(copy))
     try:
-        yield
+        with replaced(path, text.replace(slip.right, slip.wrong)):
+            yield
     finally:
         sys.path.remove(str(copy))
-        path.unlink()
-        path.symlink_to(installed)
 
 
 def main(wanted):

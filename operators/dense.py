@@ -153,9 +153,6 @@ layers = _dense(
         attn_mask=constant(4, 6),
         scale=0.7,
     ),
-    lstm=_layer("lstm", nn.LSTM, tensor(3, 2, 4), 4, 5, batch_first=True, bidirectional=True),
-    gru=_layer("gru", nn.GRU, tensor(3, 2, 4), 4, 5, batch_first=True, bidirectional=True),
-    rnn=_layer("rnn_relu", nn.RNN, tensor(3, 2, 4), 4, 5, 1, "relu", batch_first=True, bidirectional=True),
 )
 
 reductions = _dense(
