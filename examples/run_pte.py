@@ -1,6 +1,6 @@
 """The far side of a `CommandRunner`: runs a program on input files, and writes output files.
 
-python run_pte.py PROGRAM OUTPUT_PREFIX
+python run_pte.py PROGRAM OUTPUT_PREFIX [WEIGHTS.ptd]
 """
 
 import json
@@ -24,13 +24,13 @@ def read_input(folder: Path, described: dict[str, Any]) -> Any:
     return tensor
 
 
-def main(path: Path, prefix: str) -> None:
+def main(path: Path, prefix: str, data: str | None = None) -> None:
     inputs = [read_input(path.parent, described) for described in json.loads((path.parent / "inputs.json").read_text())]
-    program = Runtime.get().load_program(path)
+    program = Runtime.get().load_program(path, data_path=data) if data else Runtime.get().load_program(path)
     for at, output in enumerate(program.load_method("forward").execute(inputs)):
         in_memory_order = output.permute(output.dim_order()).flatten()
         Path(f"{prefix}-{at}.bin").write_bytes(in_memory_order.view(torch.uint8).numpy().tobytes())
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), *sys.argv[2:])

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from etsuite.flow.definition import TestFlow, needs_module
-from etsuite.flows._common import shipped_expectations, warm_up
+from etsuite.flows._common import needs_backend_in_runtime, shipped_expectations, warm_up
 
 
 def _partitioner(target: str) -> Any:
@@ -30,7 +30,10 @@ def coreml_flow(name: str, *, target: str, **options: Any) -> TestFlow:
     defaults: dict[str, Any] = {
         "partitioner": partial(_partitioner, target),
         "precision": "float16",  # the backend's default
-        "requires": [needs_module("coremltools", "pip install coremltools")],
+        "requires": [
+            needs_module("coremltools", "pip install coremltools"),
+            needs_backend_in_runtime("CoreMLBackend", "use macOS"),
+        ],
         "preload": warm_up,
         "packages": ["executorch.backends.apple.coreml"],
         "expectations": shipped_expectations(name),
@@ -40,7 +43,7 @@ def coreml_flow(name: str, *, target: str, **options: Any) -> TestFlow:
 
 FLOWS = [
     # Inputs in float16 need iOS 16.
-    coreml_flow("coreml", target="iOS16", description="float16, for iOS 16; only lowered except on macOS"),
+    coreml_flow("coreml", target="iOS16", description="float16, for iOS 16"),
     coreml_flow(
         "coreml_static_int8",
         target="iOS17",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.runners import HostRuntime
-from etsuite.flows._common import shipped_expectations, warm_up
+from etsuite.flows._common import needs_backend_in_runtime, shipped_expectations, warm_up
 
 if TYPE_CHECKING:
     from etsuite.flow.trial import Trial
@@ -48,6 +48,7 @@ def vulkan_flow(name: str, **options: Any) -> TestFlow:
     defaults: dict[str, Any] = {
         "partitioner": _partitioner,
         "runner": GpuRuntime(),
+        "requires": [needs_backend_in_runtime("VulkanBackend", "build ExecuTorch with -DEXECUTORCH_BUILD_VULKAN=ON")],
         "preload": warm_up,
         "expectations": shipped_expectations(name),
     }
@@ -55,7 +56,7 @@ def vulkan_flow(name: str, **options: Any) -> TestFlow:
 
 
 FLOWS = [
-    vulkan_flow("vulkan", description="float; only lowered unless the runtime has Vulkan"),
+    vulkan_flow("vulkan", description="float"),
     vulkan_flow(
         "vulkan_static_int8_per_channel",
         quantizer=_int8_quantizer,

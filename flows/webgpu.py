@@ -1,10 +1,18 @@
 """WebGPU, which lowers through Vulkan's serializer. No wheel's runtime has it."""
 
+import os
 from typing import Any
 
-from etsuite.flow.definition import TestFlow
+from etsuite.flow.definition import Requirement, TestFlow
 from etsuite.flows._common import shipped_expectations, warm_up
-from etsuite.flows.vulkan import GpuRuntime
+from etsuite.flows.vulkan import WEBGPU_VARIABLE, GpuRuntime
+
+_RUNTIME = Requirement(
+    "a runtime that has WebGPU",
+    f"build ExecuTorch with it, and set {WEBGPU_VARIABLE}=1",
+    lambda: os.environ.get(WEBGPU_VARIABLE) == "1",
+    to_run_only=True,
+)
 
 
 def _partitioner() -> Any:
@@ -19,9 +27,10 @@ FLOWS = [
         backend="webgpu",
         partitioner=_partitioner,
         runner=GpuRuntime(webgpu=True),
+        requires=[_RUNTIME],
         preload=warm_up,
         packages=[f"executorch.backends.{name}" for name in ("webgpu", "vulkan", "transforms")],
         expectations=shipped_expectations("webgpu"),
-        description="float; only lowered unless the runtime has WebGPU",
+        description="float",
     )
 ]

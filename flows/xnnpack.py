@@ -8,6 +8,7 @@ from typing import Any
 
 from etsuite.flow.definition import TestFlow
 from etsuite.flows._common import shipped_expectations, warm_up
+from etsuite.flows._external_weights import lower_with_external_weights, serialize_with_external_weights
 from etsuite.flows._xnnpack_dialect import dialect
 
 
@@ -39,6 +40,11 @@ def xnnpack_flow(name: str, *, quantizer: Callable[[], Any] | None = None, **opt
 
 FLOWS = [
     xnnpack_flow("xnnpack", description="float"),
+    xnnpack_flow(
+        "xnnpack_external_weights",
+        steps={"lower": lower_with_external_weights, "serialize": serialize_with_external_weights},
+        description="float, with the weights in a .ptd file",
+    ),
     xnnpack_flow(
         "xnnpack_dynamic_int8_per_channel",
         quantizer=partial(int8_quantizer, dynamic=True),

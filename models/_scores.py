@@ -6,8 +6,8 @@ Outputs = list[list[torch.Tensor]]
 
 
 def top1_agreement(backend: Outputs, reference: Outputs) -> dict[str, float]:
-    """The share of images for which both give the same class."""
-    same = _rows(backend).argmax(dim=1) == _rows(reference).argmax(dim=1)
+    """The share of images, or of positions in a text, for which both give the same class."""
+    same = _rows(backend).argmax(dim=-1) == _rows(reference).argmax(dim=-1)
     return {"top1_agreement": same.double().mean().item()}
 
 

@@ -119,6 +119,8 @@ _LABELS = {
     "fused": "conv2d_pad_conv2d",
     "quantized_after": "max_pool2d",
     # Programs
+    "keywords": "out_of_order",
+    "methods": "prefill_decode",
     "written_input": "linear",
     "transposed_input": "linear",
     "joined_head": "boxes_and_scores",

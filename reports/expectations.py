@@ -1,8 +1,6 @@
 """Read expectations files and earlier runs into a baseline, and hold results against it."""
 
 import difflib
-import re
-import tomllib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,9 +16,10 @@ from .comparison import VerdictChange, agree, compare, lost_quantization, was_ex
 from .record import FAILING, VERDICTS, ReportError, Result
 from .store import INFO_FILE, RESULTS_FILE, load_run
 from .text import first_line, some
+from .toml_tables import BadKey, convert, header, parse_tables, read_utf8
 from .verdicts import TAKEN
 
-ENTRY_HEADER = re.compile(r"""^[ \t]*\[\[\s*["']?expect["']?\s*\]\]""", re.MULTILINE)
+ENTRY_HEADER = header("expect")
 
 
 class _Table(msgspec.Struct, forbid_unknown_fields=True):
@@ -180,41 +179,11 @@ def load_baseline(paths: Sequence[Path], executorch: str, *, given_by_user: bool
 
 
 def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ReportError(f"{path}: {error.strerror}. Give an expectations file or a run's folder.") from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise ReportError(f"{path}:{line}: not UTF-8. Save the file as UTF-8.") from None
+    return read_utf8(path, "an expectations file or a run's folder")
 
 
 def parse_entries(text: str, path: Path) -> list[Entry]:
-    try:
-        document = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        found = re.search(r"at line (\d+)", str(error))
-        line = int(found[1]) if found else len(text.splitlines())
-        raise ReportError(f"{path}:{line}: not valid TOML: {error}. Fix that line.") from None
-
-    tables = document.pop("expect", [])
-    starts = [text.count("\n", 0, header.start()) + 1 for header in ENTRY_HEADER.finditer(text)]
-    lines = text.split("\n")
-    if document or not isinstance(tables, list) or len(tables) != len(starts):
-        key = next(iter(document), "expect")
-        raise ReportError(
-            f"{path}:{_line_of(key, lines, 1, len(lines) + 1)}: unexpected `{key}`. "
-            "The file holds only entries that start with [[expect]]."
-        )
-
-    entries = []
-    for table, start, end in zip(tables, starts, [*starts[1:], len(lines) + 1], strict=False):
-        try:
-            entries.append(_entry(table, f"{path}:{start}"))
-        except _BadKey as error:
-            key, problem = error.args
-            raise ReportError(f"{path}:{_line_of(key, lines, start, end)}: {problem}") from None
-    return entries
+    return parse_tables(text, path, "expect", _entry)
 
 
 def check_conflicts(entries: list[Entry]) -> None:
@@ -233,45 +202,31 @@ def check_conflicts(entries: list[Entry]) -> None:
             earlier.append(entry)
 
 
-class _BadKey(Exception):
-    """The key at fault, and what is wrong with it."""
-
-
 def _entry(raw: dict[str, Any], where: str) -> Entry:
-    try:
-        table = msgspec.convert(raw, _Table)
-    except msgspec.ValidationError as error:
-        named = re.search(r"(?:field `|`\$\.)([^`\[]+)", str(error))
-        keys = (
-            "An entry has the texts flow, verdict, stage and reason, the lists of texts executorch and cases, "
-            "and the counts quantized_ops and float_ops."
-        )
-        raise _BadKey(named[1] if named else "", f"{error}. {keys}") from None
-
+    keys = (
+        "An entry has the texts flow, verdict, stage and reason, the lists of texts executorch and cases, "
+        "and the counts quantized_ops and float_ops."
+    )
+    table = convert(raw, _Table, keys)
     verdict = table.verdict.lower()
     allowed = [name for name in VERDICTS if name != "not_run"]
     if verdict not in allowed:
         choices = difflib.get_close_matches(verdict, allowed, n=1) or allowed
-        raise _BadKey("verdict", f"{table.verdict!r} is no verdict to expect. Use {' or '.join(choices)}.")
+        raise BadKey("verdict", f"{table.verdict!r} is no verdict to expect. Use {' or '.join(choices)}.")
     if verdict in FAILING and verdict != "flaky" and table.stage is None:
-        raise _BadKey("verdict", f'an expected {verdict} needs its stage. Add one, such as stage = "compare".')
+        raise BadKey("verdict", f'an expected {verdict} needs its stage. Add one, such as stage = "compare".')
     if table.quantized_ops is None and table.float_ops is not None:
-        raise _BadKey("float_ops", "float_ops needs quantized_ops beside it. Add that, or remove this.")
+        raise BadKey("float_ops", "float_ops needs quantized_ops beside it. Add that, or remove this.")
     if table.quantized_ops is not None and verdict not in TAKEN:
-        raise _BadKey("quantized_ops", f"quantized_ops is for pass and lowered, not for {verdict}. Remove it.")
+        raise BadKey("quantized_ops", f"quantized_ops is for pass and lowered, not for {verdict}. Remove it.")
 
     versions = None
     if table.executorch is not None:
         versions = frozenset(filter(None, map(release, table.executorch)))
         if not versions or not all(map(release, table.executorch)):
-            raise _BadKey("executorch", 'list exact versions, such as ["1.6.0"], or leave the key out to mean all.')
+            raise BadKey("executorch", 'list exact versions, such as ["1.6.0"], or leave the key out to mean all.')
     counts = table.quantized_ops, table.float_ops
     return Entry(table.flow, verdict, table.stage or "", table.reason, versions, table.cases, where, *counts)
-
-
-def _line_of(key: str, lines: list[str], start: int, end: int) -> int:
-    pattern = re.compile(rf"""\s*\[*\s*["']?{re.escape(key)}["']?\s*[=\].]""")
-    return next((number for number in range(start, end) if key and pattern.match(lines[number - 1])), start)
 
 
 def _read_path(path: Path, notes: list[str]) -> Iterator[Entry]:

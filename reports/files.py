@@ -1,6 +1,7 @@
 """Write files so that nothing is lost: not the old contents, not a link or a mode, and never a run."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -70,3 +71,18 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise ReportError(f"{path}: cannot be written: {error.strerror}. Choose a place that can.") from None
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other runs out of a folder. The system drops the lock when this process ends, even by SIGKILL."""
+    with contextlib.ExitStack() as afterwards:
+        try:
+            descriptor = os.open(folder, os.O_RDONLY)
+            afterwards.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ReportError(f"the run in {folder} is still going. Wait for it, or stop it first.") from None
+        except OSError:
+            pass  # some file systems have no locks, and whoever reads a missing folder has the message for that
+        yield

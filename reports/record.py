@@ -52,6 +52,8 @@ class Result(msgspec.Struct, kw_only=True):
 
     at_fault: AtFault = ""  # empty unless the worker saw whose fault it is; reports infer the rest
     culprit: Culprit | None = None
+    fault: str = ""  # the id of the catalogued fault that it shows
+    fault_title: str = ""
     traceback: str = ""  # of an error as Python prints it, or the Python stack at a crash or a timeout
     output: int | None = None  # the position of the output that is wrong
     signal: str = ""  # that ended a crashed process: "SIGSEGV"
@@ -70,6 +72,7 @@ class Result(msgspec.Struct, kw_only=True):
     worst: str = ""  # the worst element, in words
 
     delegates: int = 0
+    backends: list[str] = []  # of the delegates, as the runtime names them
     delegated_ops: dict[str, int] = {}  # quantize and dequantize nodes are in neither count
     cpu_ops: dict[str, int] = {}
     eager_ops: list[str] = []  # leftovers that a reference runner evaluated in eager
@@ -107,6 +110,11 @@ class Result(msgspec.Struct, kw_only=True):
     def partly_checked(self) -> bool:
         """Nothing was found wrong, but the verdict does not cover all that the case declares."""
         return bool(self.unchecked) and self.verdict not in FAILING
+
+    @property
+    def operators(self) -> set[str]:
+        """The short names of all that the case is about, or was seen to hold."""
+        return {*self.about, *map(short_op, self.ops)}
 
     @property
     def taken(self) -> list[str]:

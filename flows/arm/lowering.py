@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +20,27 @@ _KIB = 1024
 
 def lower(trial: Trial) -> None:
     try:
-        trial.lowering = Lowering(trial.flow.call_step("lower", program=trial.program, workdir=trial.workdir))
+        trial.lowering = Lowering(trial.flow.call_step("lower", program=trial.to_lower, workdir=trial.workdir))
     finally:
         trial.result.metrics.update(_estimates(trial.workdir))
 
 
 def lower_for_arm(program: Any, partitioner: Any, passes: Any, compile_config: Any, workdir: Path) -> Any:
     """The lower step. For Ethos-U it leaves Vela's files in `workdir`."""
-    if getattr(getattr(partitioner, "delegation_spec", None), "backend_id", "") != ETHOS_U:
+    with keeping_vela_files(partitioner, workdir):
         return lower_program(program, partitioner, passes, compile_config)
+
+
+@contextlib.contextmanager
+def keeping_vela_files(partitioner: Any, workdir: Path) -> Iterator[None]:
+    if getattr(getattr(partitioner, "delegation_spec", None), "backend_id", "") != ETHOS_U:
+        yield
+        return
     _dump_each_partition_apart(partitioner)
     try:
         # The folder's name ends up in the program. A relative one keeps the program's bytes the same in every run.
         with contextlib.chdir(workdir):
-            return lower_program(program, partitioner, passes, compile_config)
+            yield
     finally:
         _require_room(workdir, getattr(partitioner, "max_scratch_size", None))
 
@@ -48,13 +57,13 @@ def _dump_each_partition_apart(partitioner: Any) -> None:
     """Vela's input and summary have fixed names, so partitions that share a folder overwrite each other's."""
     from executorch.exir.backend.compile_spec_schema import CompileSpec
 
-    partition = partitioner.partition
+    partition, numbers = partitioner.partition, itertools.count()
 
     def partition_with_folders(program: Any) -> Any:
         result = partition(program)
         # Tags are numbered by a counter that outlives the case, so the folders get numbers of their own.
-        for number, tag in enumerate(sorted(result.partition_tags, key=lambda tag: (len(tag), tag))):
-            spec, folder = result.partition_tags[tag], Path(f"vela{number}")
+        for tag in sorted(result.partition_tags, key=lambda tag: (len(tag), tag)):
+            spec, folder = result.partition_tags[tag], Path(f"vela{next(numbers)}")
             folder.mkdir(exist_ok=True)
             options = [option for option in spec.compile_specs if option.key != _FOLDER_KEY]
             options.append(CompileSpec(_FOLDER_KEY, str(folder).encode()))

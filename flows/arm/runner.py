@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 from etsuite.flow.runners import list_eager_ops
+from etsuite.flows.arm import vgf
 from etsuite.flows.arm.lowering import ETHOS_U, read_tosa_graph
 from etsuite.reports.record import Evidence
 from etsuite.steps.running import run_graph
@@ -17,6 +18,7 @@ from etsuite.steps.running import run_graph
 if TYPE_CHECKING:
     import torch
 
+    from etsuite.flow.definition import Runner
     from etsuite.flow.trial import Trial
 
 
@@ -33,6 +35,11 @@ def run_on_reference_model(program: Any, samples: Sequence[Sequence[Any]], workd
 class ArmRunner:
     evidence: Evidence = "reference"
     step = staticmethod(run_on_reference_model)
+
+    def for_trial(self, trial: Trial) -> Runner:
+        """Which kind of compile spec a flow has is known only once the backend has been imported."""
+        is_vgf = any(delegate.backend_id == vgf.BACKEND for delegate in trial.delegates)
+        return vgf.SoftwareVulkan() if is_vgf else self
 
     def unavailable(self, trial: Trial) -> str | None:
         others = {delegate.backend_id for delegate in trial.delegates} - {"TOSABackend", ETHOS_U}

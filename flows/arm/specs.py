@@ -51,10 +51,11 @@ def partitioner(compile_spec: Callable[[], Any]) -> Any:
     return made
 
 
-def quantizer(compile_spec: Callable[[], Any], per_channel: bool, symmetric_io: bool) -> Any:
+def quantizer(compile_spec: Callable[[], Any], per_channel: bool, symmetric_io: bool, activation_bits: int = 8) -> Any:
     spec, arm = compile_spec(), import_module("executorch.backends.arm.quantizer")
     made = getattr(arm, f"{_kind(spec)[1]}Quantizer")(spec)
-    config = arm.get_symmetric_quantization_config(is_per_channel=per_channel)
+    configs = {8: "get_symmetric_quantization_config", 16: "get_symmetric_a16w8_quantization_config"}
+    config = getattr(arm.arm_quantizer, configs[activation_bits])(is_per_channel=per_channel)
     made.set_global(config)
     if symmetric_io:
         made.set_io(_with_symmetric_activations(config))

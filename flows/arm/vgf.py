@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib.util
 import os
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from etsuite.flow.definition import Requirement, needs_module
 from etsuite.flow.runners import HostRuntime
@@ -18,6 +20,7 @@ from etsuite.reports.record import Evidence
 if TYPE_CHECKING:
     from etsuite.flow.trial import Trial
 
+BACKEND = "VgfBackend"
 # Debian 12's own lavapipe is too old to create a device.
 _PREFIX = Path(os.environ.get("ETSUITE_VULKAN_PREFIX") or Path(sys.prefix, "vulkan"))
 INSTALL = f"micromamba create -y -p {_PREFIX} -c conda-forge 'mesa-lavapipe>=26' libvulkan-loader"
@@ -57,6 +60,22 @@ class SoftwareVulkan(HostRuntime):
 
     def unavailable(self, trial: Trial) -> str | None:
         return super().unavailable(trial) if _driver() else "software Vulkan is not installed; see `etsuite flows`"
+
+    def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
+        if "VK_INSTANCE_LAYERS" not in os.environ:
+            _load_libraries()
+        return super().run(trial, samples)
+
+    step = staticmethod(HostRuntime.step)
+
+
+def _load_libraries() -> None:
+    """For a worker that started without `environment`. A library that is loaded already needs no search path."""
+    variables = environment()
+    layers, prefix = variables.pop("LD_LIBRARY_PATH").split(os.pathsep)[:2]
+    os.environ.update(variables)
+    for path in (Path(prefix, "libvulkan.so.1"), *sorted(Path(layers).glob("libVkLayer_*.so"))):
+        ctypes.CDLL(str(path))
 
 
 REQUIREMENTS = [

@@ -26,7 +26,9 @@ class Subject:
     """A built case.
 
     The samples run in order on one loaded program, so mutated buffers carry over. The first is the export example.
-    Quantizers calibrate on `calibration`, or on the samples if it is empty.
+    Quantizers calibrate on `calibration`, or on the samples if it is empty. A sample may end with `Keywords`.
+
+    `methods` names the method that each sample calls, for a program of several. `dynamic_shapes` is then by method.
     """
 
     module: torch.nn.Module
@@ -35,6 +37,7 @@ class Subject:
     dynamic_shapes: Any = None
     calibration: Sequence[Inputs] = ()
     score: Scorer | None = None
+    methods: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

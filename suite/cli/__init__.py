@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from etsuite.cli import check, coverage, doctor, explain, flows, reduce, triage, watch
+from etsuite.cli import check, coverage, doctor, explain, faults, flows, fuzz, reduce, triage, watch
 from etsuite.cli.common import with_equals_signs
 from etsuite.flow.registry import UsageError
 from etsuite.reports.record import ReportError
@@ -24,7 +24,7 @@ def run(context: typer.Context) -> None:
     raise typer.Exit(int(pytest.main(["--et-builtin", *with_equals_signs(context.args)])))
 
 
-for _command in (flows.flows, doctor.doctor, check.check, explain.explain, coverage.coverage):
+for _command in (flows.flows, doctor.doctor, check.check, explain.explain, fuzz.fuzz, faults.faults, coverage.coverage):
     app.command()(_command)
 app.command(context_settings=_PYTEST_ARGUMENTS)(watch.watch)
 triage.register(app)

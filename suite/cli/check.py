@@ -1,6 +1,7 @@
 """`etsuite check`."""
 
 import contextlib
+import dataclasses
 import enum
 import shlex
 import sys
@@ -13,10 +14,12 @@ import typer
 
 from etsuite.cases.case import Case
 from etsuite.cli.common import Flows, Json, print_json, prints_to_stderr, registry
+from etsuite.cli.shipped import require_program
 from etsuite.cli.subjects import find_case
 from etsuite.flow.definition import TestFlow
-from etsuite.flow.registry import require
-from etsuite.pipeline.job import Job, Listener
+from etsuite.flow.registry import UsageError, require
+from etsuite.pipeline.job import DEFAULT_STAGES, Job, Listener
+from etsuite.reports.faults import load_catalogue
 from etsuite.reports.record import Result
 from etsuite.reports.store import RunWriter
 from etsuite.reports.text import count, marked_verdict, printable, printable_lines, quantized_share
@@ -26,7 +29,7 @@ TracebackStyle = enum.StrEnum("TracebackStyle", ["auto", "long", "short", "line"
 
 
 def check(
-    target: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION|FILE.pt2", help="The model to check.")],
+    target: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION|FILE.pt2|FILE.pte", help="The model to check.")],
     flow: Flows,
     draws: Annotated[int, typer.Option(min=0, max=1000, help="Also test this many draws like the given inputs.")] = 0,
     seed: Annotated[int, typer.Option(help="Seeds torch before FUNCTION is called.")] = 0,
@@ -37,32 +40,48 @@ def check(
         Path | None, typer.Option(metavar="DIR", help="Keep the run there, for `etsuite report` and `etsuite diff`.")
     ] = None,
     tb: Annotated[TracebackStyle, typer.Option(help="How much of a traceback to show.")] = TracebackStyle.auto,
+    reference: Annotated[
+        str, typer.Option(metavar="FILE.py:FUNCTION", help="For a .pte: the model that it is judged against.")
+    ] = "",
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILE.ptd", help="For a .pte: its weights. Default: the .ptd beside it.")
+    ] = None,
 ) -> None:
-    """Give the verdict on your own model. FUNCTION() returns (module, inputs) or (module, inputs, dynamic_shapes)."""
+    """Give the verdict on your own model. FUNCTION() returns (module, inputs), and maybe kwargs and dynamic_shapes."""
     from etsuite.plugin.failure_text import explain_command
 
-    options = [f"--{name}={value}" for name, value in (("draws", draws), ("seed", seed), ("timeout", timeout)) if value]
-    options += ["--stock"] if stock else []
+    given = {"reference": reference, "data": data, "draws": draws, "seed": seed, "timeout": timeout}
+    options = [f"--{name}={value}" for name, value in given.items() if value] + (["--stock"] if stock else [])
+    if reference:
+        data = require_program(Path(target), data)
+    elif data:
+        raise UsageError("--data is for a .pte, which needs --reference too")
     results = []
     with prints_to_stderr(as_json), contextlib.ExitStack() as stack:
         known = registry()
-        flows = known.select(flow)
+        flows, catalogue = known.select(flow), load_catalogue()
         require(flows)
         pool = stack.enter_context(contextlib.closing(Pool(flows, Settings(stock=stock, timeout=timeout))))
         pool.supervisor(flows[0], stock)  # it imports the backend while the user's file is imported here
         started = time.monotonic()
-        case = find_case(target, draws)
+        case, stages = find_case(reference or target, draws), DEFAULT_STAGES
+        if reference:
+            from etsuite.pipeline.shipped import shipped_stages
+
+            case = dataclasses.replace(case, id=Path(target).name)
+            stages = shipped_stages(Path(target).absolute(), data and data.absolute())
         writer = _begin_run(report_dir, case, flows, seed) if report_dir else None
         for chosen in flows:
             progress = _Progress(chosen, started)
             progress.stage_started("starting")
-            result = pool.run(Job(case, chosen, seed), listener=progress)
+            result = catalogue.label(pool.run(Job(case, chosen, seed, stages), listener=progress))
             result.command = shlex.join(["etsuite", "check", target, "--flow", known.spec_of(chosen), *options])
             results.append(result)
             if writer:
                 writer.add(result)
             if not as_json:
-                typer.echo(_report(result, tb, explain_command(target, known.spec_of(chosen), seed)))
+                explain = "" if reference else explain_command(target, known.spec_of(chosen), seed)
+                typer.echo(_report(result, tb, explain))
         for warning in sorted(pool.warnings):
             typer.echo(printable(warning), err=True)
         if writer:
@@ -114,7 +133,7 @@ def _report(result: Result, style: str, explain: str) -> str:
         lines.append("  The quantizer left the whole model in float, so this shows no support for quantization.")
     lines += [printable(f"  not checked: {sentence}") for sentence in result.unchecked]
     lines += _facts(result)
-    if result.cpu_ops or result.quantized_ops:
+    if explain and (result.cpu_ops or result.quantized_ops):
         questions = {"the loss by layer": result.quantized_ops, "why operators stay on the CPU": result.cpu_ops}
         lines.append(
             printable(f"  to see {' and '.join(text for text, asked in questions.items() if asked)}: {explain}")
@@ -130,8 +149,9 @@ def _facts(result: Result) -> list[str]:
         "evidence": "" if result.fails_run and result.evidence == "none" else result.evidence,
         "figures": ", ".join(f"{name} {value:.6g}" for name, value in figures.items() if value is not None),
         "program": ", ".join(size),
+        "backends": ", ".join(result.backends),
         "delegated": _listed(result.delegated_ops),
-        "on the CPU": _listed(result.cpu_ops) or ("nothing" if result.delegated_ops else ""),
+        "on the CPU": _listed(result.cpu_ops) or ("nothing" if result.delegates else ""),
         "evaluated in eager": ", ".join(result.eager_ops),
         "quantization": "" if result.quantized_ops is None else quantized_share(result),
         "etsuite's own error": "" if result.suite_fault else result.suite_error,  # `describe` shows it for a fault

@@ -12,7 +12,8 @@ from typing import Annotated
 import msgspec
 import typer
 
-from etsuite.flow.registry import Registry, import_file, users_code
+from etsuite.flow.definition import TestFlow
+from etsuite.flow.registry import Registry, UsageError, import_file, users_code
 
 _PATH_FLAGS = (
     "--et-report-dir",
@@ -38,6 +39,12 @@ def registry() -> Registry:
             flows: object = hook()
         return Registry([] if flows is None else [flows])
     return Registry()
+
+
+def one_flow(spec: str, verb: str) -> TestFlow:
+    if len(flows := registry().select([spec])) > 1:
+        raise UsageError(f"--flow {spec} names {len(flows)} flows. {verb} on one at a time.")
+    return flows[0]
 
 
 @contextlib.contextmanager

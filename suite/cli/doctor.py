@@ -121,6 +121,9 @@ class _Corrupting:
     def evidence(self) -> Evidence:
         return self.inner.evidence
 
+    def for_trial(self, trial: Trial) -> Runner:
+        return _Corrupting(self.inner.for_trial(trial)) if hasattr(self.inner, "for_trial") else self
+
     def unavailable(self, trial: Trial) -> str | None:
         return self.inner.unavailable(trial)
 

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,18 +10,19 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from etsuite.cli.common import Json, print_json, prints_to_stderr, registry, width
+from etsuite.cli.common import Json, one_flow, print_json, prints_to_stderr, width
+from etsuite.cli.progress import Progress
 from etsuite.cli.subjects import find_case
 from etsuite.explain import cpu, layers, report
-from etsuite.explain.culprit import find_culprit
+from etsuite.explain.culprit import SEVERAL_METHODS, find_culprit
 from etsuite.explain.dump import Dump
 from etsuite.flow.registry import UsageError, require
 from etsuite.pipeline.job import Job, Listener
+from etsuite.reports import faults_text
+from etsuite.reports.faults import load_catalogue
 from etsuite.reports.record import FAILING, STAGES, Result
-from etsuite.reports.text import clip, count, printable, printable_lines
+from etsuite.reports.text import count, printable_lines
 from etsuite.workers.pool import Pool, Settings
-
-_QUIET_SECONDS = 2.0  # between two lines of progress that stay in a log
 
 
 def explain(
@@ -44,13 +43,11 @@ def explain(
 ) -> None:
     """Name the pass, visitor or layer behind a failure, and say why operators stayed on the CPU."""
     with prints_to_stderr(as_json):
-        flows = registry().select([flow])
-    if len(flows) > 1:
-        raise UsageError(f"--flow {flow} names {len(flows)} flows. Explain on one at a time.")
+        flows, catalogue = [one_flow(flow, "Explain")], load_catalogue()
     if not math.isfinite(target_snr):
         raise UsageError(f"--target-snr {target_snr}: give a number of decibels, such as 30.")
     require(flows)
-    progress = _Progress()
+    progress = Progress()
     pool = Pool(flows, Settings(timeout=timeout), progress.tick)
     with prints_to_stderr(as_json), contextlib.closing(pool), contextlib.closing(progress):
         pool.supervisor(flows[0], False)  # it imports the backend while the case is imported here
@@ -59,15 +56,21 @@ def explain(
         progress.show(f"starting {job.flow.name}")
         result = pool.run_once(job, listener=progress)
         explanation = find_culprit(pool, job, result, progress.show, folder.write if folder else None)
-        left = _left_on_cpu(pool, job, result, progress.show)
+        one_method = "methods" not in result.tags
+        left = _left_on_cpu(pool, job, result, progress.show) if one_method else []
         ranking = None
-        if job.flow.quantize and _got_past(result, "export"):
+        if not one_method and result.verdict not in FAILING:
+            explanation.notes.append(SEVERAL_METHODS)
+        if one_method and job.flow.quantize and _got_past(result, "export"):
             ranking = layers.explain_layers(pool, job, progress.show, target_snr)
 
+    fault = catalogue.recognise(result, [explanation.culprit.name] if explanation.culprit else [])
+    result.fault = fault.id if fault else ""
     if as_json:
         print_json(_document(result, msgspec.structs.asdict(explanation), left, ranking))
     else:
-        sections = [layers.render(ranking) if ranking else "", cpu.render(left)]
+        known = "\n".join(faults_text.recognised(fault)) if fault else ""
+        sections = [known, layers.render(ranking) if ranking else "", cpu.render(left)]
         if folder:
             sections.append(f"Wrote {count(len(folder.written), 'file')} to {folder.folder}.")
         texts = ["\n".join(printable_lines(section)) for section in sections if section]
@@ -91,39 +94,10 @@ def _left_on_cpu(pool: Pool, job: Job, result: Result, progress: Callable[[str],
 
 def _document(result: Result, found: dict[str, Any], left: Any, ranking: layers.LayerReport | None) -> dict[str, Any]:
     return {
-        **{name: getattr(result, name) for name in ("case", "flow", "verdict", "stage", "message", "snr_db")},
+        **{name: getattr(result, name) for name in ("case", "flow", "verdict", "stage", "message", "snr_db", "fault")},
         **found,
         "left_on_cpu": left,
         "layers": ranking.layers if ranking else [],
         "float_layers": ranking.float_layers if ranking else None,
         "layers_note": ranking.note if ranking else "",
     }
-
-
-class _Progress(Listener):
-    """One line on stderr that is rewritten. Where that is no terminal, a new line every few seconds."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._started, self._shown = time.monotonic(), -math.inf
-        self._pending = ""
-        self._in_place = sys.stderr.isatty()
-
-    def stage_started(self, stage: str) -> None:
-        self.show(f"running it: {stage}")
-
-    def show(self, text: str) -> None:
-        self._pending = text
-        self.tick()
-
-    def tick(self) -> None:
-        now = time.monotonic()
-        if not self._pending or (not self._in_place and now - self._shown < _QUIET_SECONDS):
-            return
-        line = printable(f"{now - self._started:5.0f} s  {self._pending}")
-        self._pending, self._shown = "", now
-        typer.echo(f"\r\x1b[K{clip(line, width() - 1)}" if self._in_place else line, err=True, nl=not self._in_place)
-
-    def close(self) -> None:
-        if self._in_place:
-            typer.echo("\r\x1b[K", err=True, nl=False)

@@ -27,15 +27,13 @@ def reduce(
     ] = None,
 ) -> None:
     """Shrink a failing case to a few operators, and write a script and a bug report. Exits 1 if no script shows it."""
-    from etsuite.cli.common import registry
+    from etsuite.cli.common import one_flow
     from etsuite.cli.subjects import find_case
-    from etsuite.flow.registry import UsageError, require
+    from etsuite.flow.registry import require
     from etsuite.reports.store import writing
 
     started = time.monotonic()
-    if len(flows := registry().select([flow])) > 1:
-        raise UsageError(f"--flow {flow} names {len(flows)} flows. Reduce on one at a time.")
-    require(flows)
+    require(flows := [one_flow(flow, "Reduce")])
     _check_out(out, [target, flow])
     case = find_case(target)
 

@@ -1,7 +1,7 @@
 """The case that a command's argument names: FILE.py:FUNCTION, FILE.pt2, or a built-in case's id."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from etsuite.cases.case import Case, Subject
 from etsuite.cases.catalogue import built_in_cases, cases_in
 from etsuite.cases.given import given_subject
 from etsuite.flow.registry import UsageError, import_file, suggest
+from etsuite.graphs.ids import GraphId, is_graph_id
 
 
 def find_case(target: str, draws: int = 0) -> Case:
@@ -22,10 +23,21 @@ def find_case(target: str, draws: int = 0) -> Case:
         return Case(f"{Path(location).name}:{name}", partial(_from_function, function, draws))
     if target.lower().endswith(".py"):
         raise UsageError(f"{target}: name the function too, as {target}:FUNCTION")
+    if target.lower().endswith(".pte"):
+        raise UsageError(
+            f"{target} holds no graph to work on. Give the model that it was made from, as FILE.py:FUNCTION. "
+            f"To judge the file itself: etsuite check {target} --reference FILE.py:FUNCTION --flow NAME"
+        )
     if target.lower().endswith(".pt2"):
         if not (path := Path(target)).is_file():
             raise UsageError(f"{target}: no such file")
         return Case(path.name, partial(_from_program, path.resolve(), draws))
+    if is_graph_id(target):
+        from etsuite.graphs.generator import graph_case
+
+        if len(graphs := GraphId.parse(target)) > 1:
+            raise UsageError(f"{target} is a range. Name one graph, such as {graphs[0]}.")
+        return graph_case(graphs[0])
     cases = {case.id: case for case in (*built_in_cases(), *_opinfo_cases())}
     if target not in cases:
         raise UsageError(f"{target} is no FILE.py:FUNCTION, FILE.pt2 or built-in case.{suggest(target, cases)}")
@@ -42,9 +54,25 @@ def _opinfo_cases() -> Iterator[Case]:
 
 def _from_function(function: Any, draws: int) -> Subject:
     returned = function()
-    if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
-        raise TypeError("the function must return (module, inputs) or (module, inputs, dynamic_shapes)")
-    return given_subject(returned[0], returned[1], returned[2] if len(returned) == 3 else None, draws)
+    if isinstance(returned, Subject):
+        return returned
+    if not isinstance(returned, tuple | list) or len(returned) not in (2, 3, 4):
+        raise TypeError("the function must return (module, inputs), followed by kwargs or dynamic_shapes or both")
+    module, inputs, *rest = returned
+    kwargs = rest.pop(0) if len(rest) == 2 or (rest and _are_keywords(rest[0])) else None
+    return given_subject(module, inputs, rest[0] if rest else None, draws, kwargs)
+
+
+def _are_keywords(value: Any) -> bool:
+    """Dynamic shapes by name hold only containers and None, and no tensor."""
+    import torch
+
+    if not isinstance(value, Mapping):
+        return False
+    plain = any(
+        item is not None and not isinstance(item, dict | list | tuple | torch.export.Dim) for item in value.values()
+    )
+    return plain or torch.utils._pytree.tree_any(torch.is_tensor, dict(value))
 
 
 def _from_program(path: Path, draws: int) -> Subject:

@@ -8,9 +8,12 @@ from etsuite.explain.explanation import Explanation, suspect
 from etsuite.explain.jobs import Probe, Runs, Watched
 from etsuite.explain.search import WRONG_NUMBERS
 from etsuite.pipeline.job import Job
-from etsuite.reports.record import Culprit, Result
+from etsuite.reports.record import FAILING, Culprit, Result
 from etsuite.workers.pool import Pool
 
+SEVERAL_METHODS = (
+    "explain cannot look into a program of several methods. Give it the method in question as the forward of a module."
+)
 _BEFORE_RUNNING = ("quantize", "export", "lower", "serialize")
 _NOTHING_TO_BLAME = {
     "quant_loss": "No pass is at fault. The backend agrees with the quantized graph, and that is far from the model.",
@@ -30,6 +33,8 @@ def find_culprit(
     runs, dump = Runs(pool, job, result, progress, write_file), write_file is not None
     if result.at_fault == "etsuite":
         return Explanation(sentence="etsuite's own code failed, and no backend is to blame. Please report it.")
+    if "methods" in result.tags and result.verdict in FAILING:
+        return Explanation(culprit=result.culprit, sentence=SEVERAL_METHODS)
     watchable = result.stage in (*_BEFORE_RUNNING, "run", "compare")
     if result.verdict not in (*WRONG_NUMBERS, "error", "crash", "timeout") or not watchable:
         if dump and watchable:

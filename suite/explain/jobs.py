@@ -91,7 +91,7 @@ class Runs:
 
     def run(self, probe: Probe) -> Watched:
         listener = _Listener(self.progress, self.write_file)
-        job = dataclasses.replace(self.job, stages=probe.stages(self.job), keep_artifacts=None)
+        job = dataclasses.replace(self.job, stages=probe.stages(self.job), keep_artifacts=None, traced=False)
         allowance = 0.0 if self.plain.verdict == "timeout" else _SLOWDOWN * self.plain.seconds
         result = self.pool.run_once(job, fresh=True, allowance=allowance, listener=listener)
         heard = listener.attachments

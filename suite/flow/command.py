@@ -6,21 +6,23 @@ import contextlib
 import itertools
 import json
 import re
+import shutil
 import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from etsuite.flow.trial import Stop, Trial
 from etsuite.reports.record import Evidence
+from etsuite.steps.running import DATA_FILE
 
 if TYPE_CHECKING:
     import torch
 
-_PLACEHOLDER = re.compile(r"\{(folder|program|inputs|output)\}")
+_PLACEHOLDER = re.compile(r"\{(folder|program|data|inputs|output)\}")
 _ECHO_SECONDS = 0.2
 _ONLY_UPPER_BOUND = "the command cannot take a dynamic size: it runs a program only at its upper bound"
 
@@ -33,6 +35,7 @@ class Call:
     program: Path
     inputs: Sequence[Path]
     output: Path  # the command writes output N to f"{output}-{N}.bin"
+    data: Path | None = None  # the program's weights, if it keeps them in a .ptd
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,8 @@ class CommandRunner:
 
     `command` is a list of arguments, or a function that makes one from a `Call`. In a list, `{folder}`, `{program}`,
     `{output}` and `{inputs}` are replaced by paths. Alone, `{inputs}` becomes an argument for each input; inside a
-    longer argument, a comma-separated list. Tensors travel as raw bytes, and `inputs.json` describes them.
+    longer argument, a comma-separated list. Tensors travel as raw bytes, and `inputs.json` describes them. `{data}`
+    is the path of the .ptd. An argument that has it is left out for a program without one.
     """
 
     command: Sequence[str] | Callable[[Call], Sequence[str]]
@@ -56,6 +60,8 @@ class CommandRunner:
     def unavailable(self, trial: Trial) -> str | None:
         if trial.pte is None:
             return "the program was not serialized"
+        if trial.traits.calls:
+            return "the command runs one method, and the program has several"
         if trial.mutated_buffers:
             return "the command starts afresh for each sample, so the model's state would be lost"
         if not all(hasattr(value, "dtype") for value in _declared_outputs(trial)):
@@ -130,8 +136,8 @@ def _elements(sample: Sequence[Any]) -> int:
 def _fill_in(command: Sequence[str], call: Call) -> list[str]:
     inputs = [str(path) for path in call.inputs]
     values = {"folder": call.folder, "program": call.program, "output": call.output, "inputs": ",".join(inputs)}
-    arguments = []
-    for argument in map(str, command):
+    values["data"], arguments = call.data or "", []
+    for argument in (text for text in map(str, command) if call.data or "{data}" not in text):
         arguments += inputs if argument == "{inputs}" else [_PLACEHOLDER.sub(lambda m: str(values[m[1]]), argument)]
     return arguments
 
@@ -141,6 +147,8 @@ def _write_files(workdir: Path, pte: bytes, sample: Sequence[Any]) -> Call:
     folder = Path(tempfile.mkdtemp(prefix="call", dir=workdir))
     call = Call(folder, folder / "program.pte", [folder / f"i{at}.bin" for at in range(len(sample))], folder / "out")
     call.program.write_bytes(pte)
+    if (workdir / DATA_FILE).exists():
+        call = replace(call, data=shutil.copyfile(workdir / DATA_FILE, folder / DATA_FILE))
     described = [_write_input(path, value) for path, value in zip(call.inputs, sample, strict=True)]
     (folder / "inputs.json").write_text(json.dumps(described))
     return call

@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from etsuite.flow.options import Option
 from etsuite.flow.runners import HostRuntime
 from etsuite.flow.steps import FACTORIES, USUAL_STEPS, Step, arguments_of
 from etsuite.flow.trial import Trial
@@ -24,7 +25,8 @@ PRECISIONS = ("float32", "float16", "bfloat16")
 class Runner(Protocol):
     """Executes a lowered program. Both methods are called in the worker.
 
-    It may also have a `step`: the plain function that `run` calls, which a repro script then gets.
+    It may also have a `step`: the plain function that `run` calls, which a repro script then gets. One that
+    hands some programs to another runner has `for_trial(trial)`, which returns the runner to use.
     """
 
     @property
@@ -92,10 +94,12 @@ class TestFlow:
     steps: Mapping[str, Step] = field(default_factory=dict)
     stages: Mapping[str, Stage] = field(default_factory=dict)
     precision: str = "float32"
+    rounds_like_graph: bool = True  # False for a backend that skips or moves the roundings of a quantized graph
     strict: bool = False
     serialize: bool = True
     portable_fallback: bool = True
     quantized_io: bool = False
+    several_methods: bool | None = None  # whether it takes such programs; by default, if it has nothing of its own
     timeout: float = 120.0
     limits: Sequence[Limit] = ()
     output_dtypes: Mapping[str, str] = field(default_factory=dict)  # the model's dtype -> the one that it returns
@@ -112,11 +116,13 @@ class TestFlow:
     expectations: Path | None = None
     known_failures: Mapping[str, str] = field(default_factory=dict)  # text in a case's id -> why it fails
     description: str = ""
+    options: Sequence[Option] = ()  # `with_options` sets these two
+    factory: Callable[..., TestFlow] | None = None
 
     def __post_init__(self) -> None:
         for name in (self.name, *self.aliases):
-            if not re.fullmatch(r"[\w.:+-]+", name):
-                raise ValueError(f"name={name!r}: use letters, digits and any of _ . : + -")
+            if not re.fullmatch(r"[\w.:+=-]+", name):
+                raise ValueError(f"name={name!r}: use letters, digits and any of _ . : + = -")
         if self.precision not in PRECISIONS:
             raise ValueError(f"precision={self.precision!r}: choose from {', '.join(PRECISIONS)}")
         for option in FACTORIES:
@@ -142,6 +148,13 @@ class TestFlow:
     def is_delegated(self) -> bool:
         """False for a flow that delegates nothing by design."""
         return self.partitioner is not None or "lower" in {*self.stages, *self.steps}
+
+    @property
+    def takes_methods(self) -> bool:
+        if self.several_methods is not None:
+            return self.several_methods
+        has_own_parts = self.stages or self.steps or self.quantized_io or self.adapt_inputs
+        return not has_own_parts and isinstance(self.runner, HostRuntime)
 
     def step(self, name: str) -> Step:
         return self.steps.get(name) or USUAL_STEPS[name]

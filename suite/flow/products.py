@@ -18,12 +18,22 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class MethodCall:
+    """With several methods, the one sample holds the flat inputs of all the calls, and likewise its outputs."""
+
+    method: str
+    inputs: int
+    outputs: int
+
+
+@dataclass(frozen=True)
 class Traits:
     """What the reference stage found out about a case."""
 
     mutated_buffers: tuple[str, ...] = ()
     written_inputs: tuple[int, ...] = ()  # positions among the flat inputs
     came_quantized: bool = False
+    calls: tuple[MethodCall, ...] = ()  # empty for a program of one method
     about: tuple[str, ...] = ()  # short names of the operators that the case is about
     ops: tuple[str, ...] = ()  # overloads, before and after core decomposition
     tags: frozenset[str] = frozenset()
@@ -45,6 +55,7 @@ class Quantization:
 class Exported:
     program: ExportedProgram
     quantization: Quantization | None = None
+    methods: dict[str, ExportedProgram] | None = None  # if there are several. `program` is then the graph of all calls
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import difflib
 import fnmatch
 import importlib.metadata
 import importlib.util
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 import cloudpickle
 
 from etsuite.flow.definition import Requirement, TestFlow
+from etsuite.flow.options import SEPARATOR, configure
 
 
 class UsageError(Exception):
@@ -85,6 +87,7 @@ class Registry:
         self.flows: dict[str, TestFlow] = {}
         self.broken: dict[str, str] = {}  # entry point -> its error
         self._sources: dict[str, list[tuple[TestFlow, str]]] = {}
+        self._configured: dict[str, str] = {}  # for each flow with options, what --flow takes to make it
         for entry in importlib.metadata.entry_points(group="etsuite.flows"):
             try:
                 with users_code(f"{entry.value} failed to load"):
@@ -123,10 +126,14 @@ class Registry:
 
     def spec_of(self, flow: TestFlow) -> str:
         """What to pass to --flow to get this flow again."""
+        if flow.name in self._configured:
+            return self._configured[flow.name]
         source = self._sources[flow.name.lower()][0][1]
         return source if source.rpartition(":")[0].endswith(".py") else flow.name
 
     def _find(self, term: str) -> list[TestFlow]:
+        if term.lower() not in self._sources and (setting := re.search(r"\W\s*[\w-]+\s*=[^/:]*$", term)):
+            return self._with_settings(term, setting.start())
         location, _, attribute = term.rpartition(":")
         if location.endswith(".py"):
             return self._from_file(Path(location), attribute)
@@ -139,6 +146,19 @@ class Registry:
         broken = "".join(f"\nThe plugin {name} is broken: {error}" for name, error in self.broken.items())
         hint = suggest(term.lower(), self._sources)
         raise UsageError(f"--flow {term}: no such flow.{hint} `etsuite flows` lists them.{broken}")
+
+    def _with_settings(self, term: str, start: int) -> list[TestFlow]:
+        if term[start] != SEPARATOR:
+            raise UsageError(f"--flow {term}: give options as NAME+OPTION=VALUE. `etsuite flows NAME` lists them.")
+        found = []
+        for plain in self._find(term[:start]):
+            try:
+                flow = configure(plain, term[start + 1 :].split(SEPARATOR))
+            except ValueError as error:
+                raise UsageError(f"--flow {term}: {error}.") from None
+            self._configured[flow.name] = self.spec_of(plain) + flow.name.removeprefix(plain.name)
+            found.append(flow)
+        return found
 
     def _from_provider(self, prefix: str, name: str) -> list[TestFlow]:
         """`PREFIX:NAME` asks the function registered as PREFIX in `etsuite.flow_providers`."""

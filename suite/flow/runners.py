@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from etsuite.reports.record import Evidence
-from etsuite.steps.running import CallDelegate, run_graph, run_pte
+from etsuite.steps.running import CallDelegate, load_pte, run_graph, run_pte
 
 if TYPE_CHECKING:
     from etsuite.flow.trial import Trial
@@ -31,7 +32,13 @@ class HostRuntime:
 
     def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
         assert trial.pte is not None
-        return run_pte(trial.pte, samples)
+        if not (calls := trial.traits.calls):
+            return run_pte(trial.pte, samples, trial.workdir)
+        program, inputs = load_pte(trial.pte, trial.workdir), iter(samples[0])
+        # Loading a method sets the state that it shares, so all are loaded before the first is called.
+        methods = [program.load_method(call.method) for call in calls]
+        rows = [method.execute(list(islice(inputs, call.inputs))) for method, call in zip(methods, calls, strict=True)]
+        return [[value for row in rows for value in row]]
 
 
 def run_in_eager(trial: Trial, samples: Sequence[Sequence[Any]], call_delegate: CallDelegate) -> list[list[Any]]:

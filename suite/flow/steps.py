@@ -26,6 +26,7 @@ def arguments_of(name: str, step: Step) -> list[str]:
     """The arguments that the step asks for."""
     parameters = inspect.signature(step).parameters
     for parameter in parameters.values():
-        if parameter.name not in ARGUMENTS[name] and parameter.default is parameter.empty:
+        is_needed = parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
+        if is_needed and parameter.name not in ARGUMENTS[name]:
             raise TypeError(f"the {name} step takes {parameter.name}. It may take any of {', '.join(ARGUMENTS[name])}.")
     return [argument for argument in parameters if argument in ARGUMENTS[name]]

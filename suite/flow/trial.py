@@ -68,6 +68,7 @@ class Trial:
 
     subject: _MadeBy[Subject] = _MadeBy("build")
     float_program: _MadeBy[ExportedProgram] = _MadeBy("reference")
+    float_methods: _MadeBy[dict[str, ExportedProgram]] = _MadeBy("reference")  # if there are several
     reference: _MadeBy[Reference] = _MadeBy("reference")
     traits: Traits  # reference
     quantized_module: torch.nn.Module | None = None  # quantize
@@ -87,11 +88,13 @@ class Trial:
         *,
         attach: Callable[[str, Any], None] = lambda name, value: None,
         extras: dict[str, Any] | None = None,
+        read_log: Callable[[], str] = str,
     ) -> None:
         self.case, self.flow, self.result = case, flow, result
         self.traits = Traits(about=tuple(result.about), tags=case.tags)
         self.workdir = workdir  # empty at the start of the case, and removed after it
         self.attach = attach  # sends a named value to whoever runs the job, at once, so that it outlives a crash
+        self.read_log = read_log  # all that the worker has printed for this case, native code included
         self.extras = {} if extras is None else extras  # for a flow's own stages and runner
 
     def __repr__(self) -> str:
@@ -114,6 +117,11 @@ class Trial:
     @program.setter
     def program(self, program: ExportedProgram) -> None:
         self.exported = Exported(program, self.exported.quantization if self.exported else None)
+
+    @property
+    def to_lower(self) -> Any:
+        """The exported program, or a dict with that of each method."""
+        return (self.exported and self.exported.methods) or self.program
 
     @property
     def quantization(self) -> Quantization | None:

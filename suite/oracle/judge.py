@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from etsuite.oracle import qdq
+from etsuite.oracle import near_ties, qdq
 from etsuite.oracle.finding import Finding, figures, pooled, snr_db, special_values, wrong_elements
 from etsuite.oracle.floats import judge_float, limit_for, typical
-from etsuite.oracle.quantized import judge_agreement, judge_loss, judge_parts
+from etsuite.oracle.quantized import is_one_operator, judge_agreement, judge_chain, judge_loss, judge_parts
 from etsuite.oracle.reference import Reference
 from etsuite.oracle.replay import Outputs, Replay, op_name
 from etsuite.oracle.rounding import Adjusting, with_other_steps, without_jumps
@@ -19,6 +20,7 @@ from etsuite.oracle.ties import Selection
 from etsuite.reports.record import AFTER_QUANTIZING
 
 _MOSTLY_NOISE_DB = 40.0  # where eager is further than this from float64, an output may be nothing but rounding errors
+_DRAWS, _DRAWS_IF_LARGE = 32, 12  # of other roundings
 
 
 class QuantizedReference:
@@ -35,6 +37,16 @@ class QuantizedReference:
         lineages = qdq.lineages(replay.graph)
         self.lineage = [lineages.get(node, qdq.Lineage()) for node in replay.output_nodes]
         self.params = [qdq.static_params(node) for node in replay.output_nodes]
+        self.has_fixed_scales = near_ties.has_fixed_scales(replay.graph)
+        self._drawn: list[list[Outputs]] = []
+        self._draws = near_ties.runs_with_other_roundings(replay, samples)
+
+    def other_roundings(self) -> Iterator[list[Outputs]]:
+        """Runs in which the roundings near a tie go the other way. Each is made once, when it is first wanted."""
+        for number in itertools.count():
+            if number == len(self._drawn):
+                self._drawn.append(next(self._draws))
+            yield self._drawn[number]
 
     @functools.cached_property
     def other_steps(self) -> list[list[Outputs]]:
@@ -94,7 +106,10 @@ def _judge_exactly(actual: torch.Tensor, expected: torch.Tensor, selection: Sele
 
 
 class Oracle:
-    """`output_dtypes` maps a dtype to the one that the backend is meant to return in its place."""
+    """`output_dtypes` maps a dtype to the one that the backend is meant to return in its place.
+
+    A backend that `rounds_like_graph` rounds a value wherever the quantized graph does, and computes in integers.
+    """
 
     def __init__(
         self,
@@ -102,8 +117,9 @@ class Oracle:
         precision: str,
         quantized: QuantizedReference | None = None,
         output_dtypes: Mapping[str, str] | None = None,
+        rounds_like_graph: bool = True,
     ) -> None:
-        self._reference = reference
+        self._reference, self._rounds_like_graph = reference, rounds_like_graph
         self._quantized = quantized
         self._stand_ins = {getattr(torch, old): getattr(torch, new) for old, new in (output_dtypes or {}).items()}
         dtypes = (reference.dtype, getattr(torch, precision))
@@ -203,7 +219,12 @@ class Oracle:
             if unrounded:
                 stand_ins = [_real(unrounded[n].values[at], self._selection(n, at)) for n in samples]
                 model = [new if new.shape == old.shape else old for new, old in zip(stand_ins, model, strict=True)]
-            agreement = judge_agreement(got, graph, model, lineage, params.scale if params else None)
+            step = params.scale if params else None
+            agreement = judge_agreement(got, graph, model, lineage, step)
+            derivable = self._quantized.has_fixed_scales and self.dtype == torch.float32
+            wanted = self._rounds_like_graph or agreement.verdict != "pass"
+            if derivable and wanted and not is_one_operator(lineage, step):
+                agreement = self._judge_chain(got, graph, samples, at, step, agreement)
             return [*map(special_values, got, graph), agreement]
         findings = []
         for value, expected, n in zip(got, graph, samples, strict=True):
@@ -212,6 +233,26 @@ class Oracle:
             spread = float(selection.source.abs().max()) if selection and lineage.roundings > 1 else 0.0
             findings.append(_judge_exactly(value, expected, selection, 4 * spread / 2 ** (lineage.bits or 8)))
         return findings
+
+    def _judge_chain(
+        self,
+        got: list[torch.Tensor],
+        graph: list[torch.Tensor],
+        samples: list[int],
+        at: int,
+        step: float | None,
+        by_noise: Finding,
+    ) -> Finding:
+        """The derived bounds say whether it is wrong. The quantization noise says whether that is gross."""
+        assert self._quantized
+        draws = itertools.islice(
+            self._quantized.other_roundings(), _DRAWS_IF_LARGE if self._reference.is_large else _DRAWS
+        )
+        others = ([_real(run[n].values[at], self._selection(n, at)) for n in samples] for run in draws)
+        finding = judge_chain(got, graph, others, self._quantized.lineage[at].bits or 8, step)
+        if finding.verdict == "pass":
+            return finding
+        return by_noise if by_noise.verdict != "pass" else dataclasses.replace(finding, verdict="imprecise")
 
     def _judge_loss(
         self, graph: list[torch.Tensor], model: list[torch.Tensor], samples: list[int], at: int, bits: int

@@ -26,6 +26,11 @@ def is_qdq(node: fx.Node) -> bool:
     return is_quantize(node) or is_dequantize(node) or ".choose_qparams" in op_name(node)
 
 
+def is_stored(node: Any) -> bool:
+    """Whether it is a weight or a constant, by the prefixes that export gives their names."""
+    return node.op == "placeholder" and node.name.startswith(("p_", "b_", "c_"))
+
+
 def static_params(node: Any) -> QuantParams | None:
     """The scale and zero point of a per-tensor node, if they are constants."""
     if (is_quantize(node) or is_dequantize(node)) and isinstance(node.args[1], float):
@@ -33,7 +38,7 @@ def static_params(node: Any) -> QuantParams | None:
     return None
 
 
-def _bits(node: fx.Node) -> int:
+def bits_of(node: fx.Node) -> int:
     names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
     options: dict[str, Any] = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     if options.get("quant_min") is None or options.get("quant_max") is None:
@@ -51,10 +56,13 @@ class Lineage:
 
 def lineages(graph: fx.Graph) -> dict[fx.Node, Lineage]:
     found: dict[fx.Node, Lineage] = {}
+    activations = max((bits_of(n) for n in graph.nodes if is_quantize(n) and not is_stored(n.args[0])), default=0)
     for node in graph.nodes:
         before = _worst(found[source] for source in node.all_input_nodes)
         if is_dequantize(node):
-            own = Lineage(_bits(node), 1)
+            # Weights of 8 bits lose so little that, beside wider activations, it is those that set the bounds.
+            is_wide_weight = is_stored(node.args[0]) and bits_of(node) >= 8
+            own = Lineage(max(bits_of(node), activations if is_wide_weight else 0), 1)
         else:
             branches = [branch.graph for source in node.all_input_nodes if (branch := branch_of(source))]
             own = _worst(lineages(branch)[branch.output_node()] for branch in branches)

@@ -1,7 +1,9 @@
 """The two questions about a quantized output: does it match its graph, and is that graph still the model?"""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Iterable
 
 import torch
 
@@ -11,6 +13,11 @@ from etsuite.oracle.qdq import Lineage
 DB_PER_BIT = 1.25
 _IMPRECISE = 3.0  # bounds
 _SMALLEST_PART = 3  # elements: fewer can all be near zero by chance
+_MARGIN = 1.5  # over the furthest of the runs with other roundings
+
+
+def is_one_operator(lineage: Lineage, step: float | None) -> bool:
+    return bool(step) and lineage.roundings <= 2  # the input's rounding and the output's
 
 
 def judge_agreement(
@@ -26,7 +33,7 @@ def judge_agreement(
         return Finding(ratio=0.0)
     error = got - wanted
     peak, bias = float(error.abs().max()), abs(float(error.mean()))
-    if step and lineage.roundings <= 2:  # the input's rounding and the output's: a single operator
+    if step and is_one_operator(lineage, step):
         # Half a step more than the one allowed, since steps are counted in floating point.
         checks = {
             f"is {peak / step:.3g} steps from the quantized graph": peak / (1.5 * step),
@@ -45,6 +52,53 @@ def judge_agreement(
             / max(8 * noise, 2 * float(loss.abs().max()) if loss.numel() else 0.0),
             f"is biased by {bias / noise:.3g} times the quantization noise": bias / (1.01 * drift),
         }
+    return _worst_check(checks, actual, graph)
+
+
+def judge_chain(
+    actual: list[torch.Tensor],
+    graph: list[torch.Tensor],
+    other_roundings: Iterable[list[torch.Tensor]],
+    bits: int,
+    step: float | None,
+) -> Finding:
+    """Against the bounds of this very graph: how far the output moves when roundings near a tie go the other way.
+
+    Each of those runs can only widen the bounds, so they are taken only until the output is within them.
+    """
+    got, wanted = pooled(actual, graph)
+    if not (count := got.numel()):
+        return Finding(ratio=0.0)
+    step = step or max(float(wanted.abs().max()) / 2 ** (bits - 1), torch.finfo(torch.float32).tiny)
+    signal = wanted - wanted.mean()
+    signal /= rms(signal) or 1.0
+
+    def sizes(error: torch.Tensor) -> torch.Tensor:
+        return torch.stack(
+            [error.square().mean().sqrt(), error.abs().max(), error.mean(), (error * signal).mean()]
+        ).abs()
+
+    # Whatever the runs show, any element may be a step off, as after a single operator. A few may be.
+    few = math.sqrt(min(1.0, 0.02 + 2 / count))
+    least = torch.tensor([few, 1.25, few**2 + few / math.sqrt(count), few**2 + few / math.sqrt(count)])
+    seen, furthest = sizes((got - wanted) / step), torch.zeros(4)
+    finite = torch.stack([torch.cat([t.reshape(-1) for t in side]).isfinite() for side in (actual, graph)]).all(0)
+    for run in itertools.chain([graph], other_roundings):
+        if [tensor.shape for tensor in run] == [tensor.shape for tensor in graph]:
+            moved = torch.cat([tensor.double().reshape(-1) for tensor in run])[finite] - wanted
+            furthest = furthest.maximum(sizes(moved.nan_to_num(0.0, 0.0, 0.0) / step))
+        if (seen <= least + _MARGIN * furthest).all():
+            break
+    texts = "is {:.3g} steps RMS", "has an element {:.3g} steps", "is on average {:.3g} steps", "is scaled {:.3g} steps"
+    checks = {
+        f"{text.format(size)} away from the quantized graph, where its roundings explain {bound:.3g}": size / bound
+        for text, size, bound in zip(texts, seen.tolist(), (least + _MARGIN * furthest).tolist(), strict=True)
+    }
+    return _worst_check(checks, actual, graph)
+
+
+def _worst_check(checks: dict[str, float], actual: list[torch.Tensor], graph: list[torch.Tensor]) -> Finding:
+    """`checks` has each complaint, with its error over its bound."""
     message, ratio = max(checks.items(), key=lambda check: check[1])
     errors = list(map(_errors, actual, graph))
     at = max(range(len(errors)), key=lambda i: float(errors[i].max()))

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shutil
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree as pytree
 
 from etsuite.flow.trial import NotMadeYet, Trial
+from etsuite.steps.running import DATA_FILE
 
 
 def folder_name(name: str) -> str:
@@ -26,6 +28,8 @@ def save(trial: Trial, root: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if trial.pte is not None:
         (folder / "program.pte").write_bytes(trial.pte)
+    if (trial.workdir / DATA_FILE).exists():
+        shutil.copyfile(trial.workdir / DATA_FILE, folder / DATA_FILE)
     torch.save([list(sample) for sample in reference.samples], folder / "inputs.pt")
     torch.save(reference.native, folder / "expected.pt")
     quantized = trial.quantized_reference and [run.values for run in trial.quantized_reference.runs]

@@ -15,6 +15,7 @@ from etsuite.pipeline import artifacts, evidence, reporting, stages
 from etsuite.pipeline.job import Job
 from etsuite.pipeline.own_code import SuiteError
 from etsuite.pipeline.root_cause import logged_place, root_cause
+from etsuite.pipeline.stages import methods
 from etsuite.reports.record import Result, Verdict
 
 # What follows a stage, whoever's function ran it.
@@ -36,7 +37,7 @@ def execute(
     result = job.blank_result()
     seed_everything(case_seed(job.seed, job.case.id))
     with tempfile.TemporaryDirectory() as workdir:
-        trial = Trial(job.case, job.flow, result, Path(workdir), attach=attach)
+        trial = Trial(job.case, job.flow, result, Path(workdir), attach=attach, read_log=read_log)
         try:
             _run_stages(job, trial, announce)
             result.verdict, result.message = _conclusion(trial)
@@ -57,6 +58,8 @@ def stage_of(trial: Trial, name: str) -> Stage:
     """The flow's function for one of the eight stages."""
     if name == "quantize" and trial.traits.came_quantized:
         return lambda _: None
+    if name in ("reference", "quantize", "export") and trial.subject.methods:
+        return getattr(methods, name)
     return trial.flow.stages.get(name) or getattr(stages, name)
 
 

@@ -20,6 +20,7 @@ class Job:
     seed: int = 0
     stages: StageList = DEFAULT_STAGES
     keep_artifacts: str | None = None  # a folder
+    traced: bool = True  # if the pool traces the backend's lines at all
 
     def blank_result(self) -> Result:
         about = list(dict.fromkeys(short_op(op) for op in self.case.ops))

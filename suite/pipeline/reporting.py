@@ -27,6 +27,7 @@ def report_quantization(trial: Trial) -> None:
 def report_lowering(trial: Trial) -> None:
     lowering, split, result = trial.require_lowering().keep(), trial.split, trial.result
     result.delegates = len(lowering.delegates)
+    result.backends = sorted({str(getattr(delegate, "backend_id", "")) for delegate in lowering.delegates})
     result.delegated_ops, result.cpu_ops = nodes.count(lowering.delegated), nodes.count(lowering.on_cpu)
     if trial.acted is not None:  # the flow's own stage has said what it took
         taken = result.credited

@@ -12,7 +12,7 @@ from etsuite.cases.case import Inputs
 from etsuite.oracle.replay import fresh, with_same_strides
 from etsuite.pipeline.sizes import Sizes
 from etsuite.pipeline.sizes import one_size as one_size
-from etsuite.steps.eager import call_model
+from etsuite.steps.eager import call_model, split_arguments
 
 
 def dense(sample: Inputs) -> Inputs:
@@ -32,10 +32,11 @@ def bind_strings(module: torch.nn.Module, samples: Sequence[Inputs]) -> list[Inp
     if not strings:
         return list(samples)
 
-    def restore(_: Any, args: Inputs) -> Inputs:
-        return spec.unflatten([strings.get(at, leaf) for at, leaf in enumerate(pytree.tree_leaves(args))])
+    def restore(_: Any, args: Inputs, kwargs: dict[str, Any]) -> tuple[Inputs, dict[str, Any]]:
+        given = pytree.tree_leaves((args, kwargs))
+        return split_arguments(spec.unflatten([strings.get(at, leaf) for at, leaf in enumerate(given)]))
 
-    module.register_forward_pre_hook(restore)
+    module.register_forward_pre_hook(restore, with_kwargs=True)
     return [pytree.tree_map_only(str, lambda _: None, sample) for sample in samples]
 
 

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from etsuite.cases.case import Inputs
 from etsuite.oracle.replay import input_nodes
+from etsuite.steps.eager import split_arguments
 
 # The oracle keeps several float64 copies of everything. A size is too large to run only if it passes both limits.
 _MAX_ELEMENTS = 2**24  # in the largest tensor of the graph
@@ -28,10 +29,15 @@ def one_size(samples: Sequence[Inputs]) -> bool:
 
 def declared_dynamic(module: torch.nn.Module, sample: Inputs, dynamic_shapes: Any) -> list[tuple[int, int]]:
     """The position of the flat input and the dimension, for each size that the case calls dynamic."""
+    args, kwargs = split_arguments(sample)
     if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, sample)
-    arguments: Any = _combine_args(module, sample, None)
-    if not isinstance(dynamic_shapes, dict):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+    arguments: Any = _combine_args(module, args, kwargs)
+    if isinstance(dynamic_shapes, dict):  # the program takes keyword arguments in the order of the call
+        arguments = {
+            name: arguments[name] for name in [*(n for n in arguments if n not in kwargs), *kwargs] if name in arguments
+        }
+    else:
         arguments = type(dynamic_shapes)(arguments.values())
     specs: list[Any] = []
     _tree_map_with_path(lambda path, leaf, spec: specs.append(spec), arguments, dynamic_shapes, tree_name="inputs")

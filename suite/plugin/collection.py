@@ -5,20 +5,23 @@ import gc
 import sys
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import pytest
 
+from etsuite import graphs
 from etsuite.cases.case import Case, Cases, case_seed
 from etsuite.cases.catalogue import cases_in
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import UsageError, suggest
+from etsuite.graphs.ids import GraphId, is_graph_id
 from etsuite.plugin import planning, provenance
 from etsuite.plugin.arguments import OPINFO_PREFIX, narrowing_arguments, take_built_in
 from etsuite.plugin.execution import SLOT, Executor, Slot
 from etsuite.plugin.messages import Key, Message, Plan, Refusal, Shared
-from etsuite.plugin.nodes import BuiltInModule, CaseItem, item_name
+from etsuite.plugin.nodes import BuiltInModule, CaseItem, GeneratedGraphs, item_name
 from etsuite.reports.record import short_op
 
 if TYPE_CHECKING:
@@ -39,7 +42,9 @@ class Collector:
         self._narrowed_by = narrowing_arguments(config)
         self._built_in = {entry.label: entry for entry in take_built_in(config)}
         self._ops = {short_op(op) for value in config.option.et_op or () for op in value.split(",")}
-        self._ids = set(config.option.et_case or ())
+        named = config.option.et_case or ()
+        self._graphs = list(dict.fromkeys(g for text in named if is_graph_id(text) for g in GraphId.parse(text)))
+        self._ids = {*(text for text in named if not is_graph_id(text)), *map(str, self._graphs)}
         self._named_files = {
             (config.invocation_params.dir / a.partition("::")[0]).resolve() for a in config.args if "::" in a
         }
@@ -80,6 +85,10 @@ class Collector:
                 BuiltInModule.from_parent(collector, path=entry.path, nodeid=label, module=entry.module)
                 for label, entry in self._built_in.items()
             ]
+            if self._graphs:
+                path = Path(graphs.__file__).with_name("generator.py")
+                options = {"path": path, "nodeid": "graphs/generator.py", "graphs": self._graphs}
+                report.result.append(GeneratedGraphs.from_parent(collector, **options))
         elif type(collector) is pytest.Module and report.passed:
             _send_by_value(collector.obj)
         return report

@@ -24,6 +24,7 @@ from etsuite.plugin.failure_text import explain_command
 from etsuite.plugin.messages import Finished, Message, Shared, TestEnded, TestStarted, call_id
 from etsuite.plugin.options import runs_tests
 from etsuite.plugin.patches import unseen_by_workers
+from etsuite.reports.faults import load_catalogue
 from etsuite.reports.record import FAILING, Result
 from etsuite.reports.text import some
 from etsuite.workers.in_process import InProcess
@@ -71,6 +72,7 @@ class Executor:
     ) -> None:
         self._config, self._registry, self._shared, self._send = config, registry, shared, send
         self._error: BaseException | None = None
+        self._catalogue = load_catalogue()
         option = config.option
         self.edit_loop: EditLoop | None = None
         if option.et_coverage or shared.recording:
@@ -172,6 +174,7 @@ class Executor:
 
     def _record(self, item: pytest.Item, result: Result, reached: "Reached | None" = None) -> Result:
         result.command = self._command(item)
+        self._catalogue.label(result)
         item.stash[SLOT].results.append(result)
         self._send(Finished(result, sorted(self._pool.shortcuts), sorted(self._pool.warnings), reached))
         return result

@@ -1,12 +1,13 @@
 """The `test_runner` fixture: any test that takes it is crossed with the chosen flows."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import pytest
 
-from etsuite.cases.case import Case, case_seed
+from etsuite.cases.case import Case, Subject, case_seed
 from etsuite.cases.given import given_subject
 from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.editing import Pipeline
@@ -28,16 +29,30 @@ class TestRunner:
         self.flow = self._flow = item.stash[SLOT].flow
 
     def lower_and_run_model(
-        self, model: Any, inputs: Any, generate_random_test_inputs: bool = False, dynamic_shapes: Any = None
+        self,
+        model: Any,
+        inputs: Any = (),
+        generate_random_test_inputs: bool = False,
+        dynamic_shapes: Any = None,
+        *,
+        kwargs: Mapping[str, Any] | None = None,
     ) -> Result:
-        return self.pipeline(model, inputs, generate_random_test_inputs, dynamic_shapes).run()
+        return self.pipeline(model, inputs, generate_random_test_inputs, dynamic_shapes, kwargs=kwargs).run()
 
     def pipeline(
-        self, model: Any, inputs: Any, generate_random_test_inputs: bool = False, dynamic_shapes: Any = None
+        self,
+        model: Any,
+        inputs: Any = (),
+        generate_random_test_inputs: bool = False,
+        dynamic_shapes: Any = None,
+        *,
+        kwargs: Mapping[str, Any] | None = None,
     ) -> Pipeline:
-        """The flow's stages for this module, to edit and then `run()`."""
+        """The flow's stages for this module or `Subject`, to edit and then `run()`."""
         draws = _EXTRA_DRAWS if generate_random_test_inputs else 0
-        build = partial(given_subject, model, inputs, dynamic_shapes, draws)
+        build: Callable[[], Subject] = partial(given_subject, model, inputs, dynamic_shapes, draws, kwargs)
+        if isinstance(model, Subject):
+            build = partial(dataclasses.replace, model)
         slot = self._item.stash[SLOT]
         return Pipeline(lambda stages: self._executor.run(self._item, Case(slot.next_id, build), stages))
 

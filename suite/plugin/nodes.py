@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import pytest
 
-from etsuite.cases.case import Case
+from etsuite.cases.case import Case, Cases
 from etsuite.flow.definition import TestFlow
+from etsuite.graphs.ids import GraphId
 
 
 def item_name(case: Case, flow: TestFlow) -> str:
@@ -41,3 +42,15 @@ class BuiltInModule(pytest.Module):
 
     def _getobj(self) -> ModuleType:
         return importlib.import_module(self._module)
+
+
+class GeneratedGraphs(BuiltInModule):
+    """Holds the graphs that --et-case names. There is no list of them, so they have no file of their own."""
+
+    def __init__(self, *, graphs: Sequence[GraphId], **options: Any) -> None:
+        super().__init__(module="etsuite.graphs.generator", **options)
+        self._graphs = graphs
+
+    def collect(self) -> list[pytest.Item]:
+        cases = Cases(lambda: map(self.obj.graph_case, self._graphs))
+        return self.ihook.pytest_pycollect_makeitem(collector=self, name="graphs", obj=cases)

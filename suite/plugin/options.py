@@ -39,7 +39,12 @@ def add_options(group: Any) -> None:
     option("--flow", "NAME[,NAME...]", flows, dest="et_flow", action="append")
     option("--et-tier", "smoke|full", "default: smoke", choices=("smoke", "full"), type=str.lower)
     option("--et-op", "NAME", "every case about this ATen operator, in any tier; repeatable", action="append")
-    option("--et-case", "ID", "the case with this id, in any tier; repeatable", action="append")
+    option(
+        "--et-case",
+        "ID",
+        "the case with this id, in any tier, or graphs as in graph[v1-0..99]; repeatable",
+        action="append",
+    )
     switch("--et-builtin", "collect the built-in cases, as `etsuite run` does")
     switch("--et-opinfo", "add cases made of torch's OpInfo samples, tagged opinfo")
     option("--et-report-dir", "DIR", "the run's folder; default: a new one under etsuite-runs/")

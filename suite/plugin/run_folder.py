@@ -2,9 +2,7 @@
 
 import contextlib
 import datetime
-import fcntl
 import itertools
-import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +12,7 @@ import pytest
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import UsageError
 from etsuite.plugin import provenance
+from etsuite.reports.files import locked
 from etsuite.reports.store import INFO_FILE, RESULTS_FILE, RunWriter, load_info, writing
 
 _RUNS = "etsuite-runs"
@@ -56,15 +55,9 @@ class RunFolder:
         return RunWriter.resume(folder)
 
     def _lock(self, folder: Path) -> None:
-        """The system drops the lock when this process ends, even by SIGKILL."""
-        try:
-            descriptor = os.open(folder, os.O_RDONLY)
-            self._config.add_cleanup(lambda: os.close(descriptor))
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"the run in {folder} is still going. Wait for it, or stop it first.") from None
-        except OSError:
-            pass  # some file systems have no locks, and the store has the message for a missing folder
+        held = contextlib.ExitStack()
+        self._config.add_cleanup(held.close)
+        held.enter_context(locked(folder))
 
     def remove_if_unused(self) -> None:
         """With nothing planned and nothing stored, the folder stays free for the corrected command."""

@@ -19,7 +19,7 @@ _PACKAGES = ("executorch", "torch", "torchao")
 _FORMATS = ("contiguous", "channels_last")
 
 
-def findings(reduction: Reduction, script: Script, verification: Verification) -> list[str]:
+def findings(reduction: Reduction, script: Script, verification: Verification | None) -> list[str]:
     """Sentences, not yet escaped."""
     left, culprit = reduction.sketch.operators, reduction.culprit
     before = count(reduction.operators_before, "operator")
@@ -36,14 +36,16 @@ def findings(reduction: Reduction, script: Script, verification: Verification) -
     if not reduction.finished:
         lines.append(f"The search was stopped early, so the {'tensors' if culprit else 'graph'} may shrink further.")
     lines += script.gaps
-    if verification.problem:
+    if verification is None:
+        lines.append("The script has not been run.")
+    elif verification.problem:
         lines.append(f"The script does NOT show the failure: {verification.problem}. Its model fails under etsuite.")
     else:
         lines.append("The script was run without etsuite, and fails in the same way.")
     return lines
 
 
-def render_report(reduction: Reduction, path: Path, script: Script, verification: Verification) -> str:
+def render_report(reduction: Reduction, path: Path, script: Script, verification: Verification | None) -> str:
     result, env, whole = reduction.result, reduction.flow.env(), reduction.original.message
     nodes = [printable(line) for line in reduction.explanation.nodes] if reduction.explanation else []
     roles = dict.fromkeys(reduction.sketch.constants, "constant")
@@ -76,8 +78,7 @@ def render_report(reduction: Reduction, path: Path, script: Script, verification
         f"## To reproduce\n\nSave the script below, and run it.{data}",
         _fenced(printable(command), "sh"),
         _fenced(script.text, "python"),
-        "## Output",
-        _fenced(_without_folders(verification.output), "text"),
+        *(["## Output", _fenced(_without_folders(verification.output), "text")] if verification else []),
     ]
     return "\n\n".join(parts) + "\n"
 

@@ -13,7 +13,7 @@ from torch import fx
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.utils import _pytree as pytree
 
-from etsuite.flow.trial import Trial
+from etsuite.flow.trial import Stop, Trial
 from etsuite.oracle.replay import fresh, with_same_strides
 from etsuite.sketch.graph import Branch, Constant, Named, Ref, Sketch, Step, Values
 
@@ -24,6 +24,8 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 def save_sketch(path: Path, trial: Trial) -> None:
     """A stage. It goes before the flow's own, so that the sketch outlives a crash."""
+    if trial.subject.methods:
+        raise Stop("unsupported", "reduce cannot shrink a program of several methods. Give it one method as a module.")
     program, reader = trial.float_program, _Reader()
     stored = {**program.constants, **program.state_dict}
     inputs, constants = [], {}

@@ -3,7 +3,7 @@
 import pickle
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -85,47 +85,69 @@ class Reduction:
 class Reducer:
     """Keeps its workers between reductions, until it is closed."""
 
-    def __init__(self, flow: TestFlow, *, timeout: float | None = None, say: Callable[[str], None] = print) -> None:
-        self._flow, self._timeout, self._say = flow, timeout, say
-        self._pool = Pool([flow], Settings(rerun=False, timeout=timeout), self._tick)
+    def __init__(
+        self,
+        flow: TestFlow,
+        *,
+        timeout: float | None = None,
+        say: Callable[[str], None] = print,
+        tick: Callable[[], None] = lambda: None,
+        traced: Mapping[str, Mapping[Path, str]] | None = None,
+    ) -> None:
+        """`tick` and `traced` are for its pool, which the caller may use for jobs of its own."""
+        self._flow, self._timeout, self._say, self._callers_tick = flow, timeout, say, tick
+        self.pool = Pool([flow], Settings(rerun=False, timeout=timeout, traced=traced), self._tick)
         self._deadline: float | None = None
         self._attempts = 0
 
     def close(self) -> None:
-        self._pool.close()
+        self.pool.close()
 
     def reduce(self, case: Case, seed: int = 0, budget: float = 150.0, *, explain: bool = True) -> Reduction:
         """After `budget` seconds of searching, or on Ctrl-C, the smallest failing model so far is the answer."""
-        self._attempts = 0
         with tempfile.TemporaryDirectory() as folder:
             original, whole = self._capture(case, seed, Path(folder, "sketch"))
-            # Whether a smaller model gets past the failing stage is all that needs to be known.
-            stages = DEFAULT_STAGES[: STAGES.index(original.stage) + 1]
-            attempt = partial(self._attempt, case, seed, stages)
-            search, finished = Search(whole, original, attempt, lambda sketch: self._say(_size(sketch))), True
-            self._deadline = time.monotonic() + budget
-            try:
-                search.run()
-            except (_OutOfTime, KeyboardInterrupt):
-                finished = False
-            except NotFaithful as error:
-                raise NotReduced(
-                    "No faithful script can be written: the failure comes and goes, or depends on more than the "
-                    f"exported graph. Run again as plain ATen calls, that graph gives {_outcome(error.args[0])}"
-                ) from None
-            finally:
-                self._deadline = None
-            wrong_numbers = original.stage == "compare" or (original.stage, original.at_fault) == (
-                "quantize",
-                "quantizer",
-            )
+        search = self.start_search(case, seed, whole, original)
+        reduction = self.conclude(case, seed, whole, original, search, self.within(budget, search.run))
+        if explain:
+            self._say("looking for the culprit")
+            reduction.explanation = self.explain(case, seed, search)
+        return reduction
+
+    def start_search(self, case: Case, seed: int, whole: Sketch, original: Result) -> Search:
+        self._attempts = 0
+        # Whether a smaller model gets past the failing stage is all that needs to be known.
+        attempt = partial(self._attempt, case, seed, DEFAULT_STAGES[: STAGES.index(original.stage) + 1])
+        return Search(whole, original, attempt, lambda sketch: self._say(_size(sketch)))
+
+    def within(self, budget: float, shrink: Callable[[], None]) -> bool:
+        """Runs a part of a search, and says whether it came to its end."""
+        self._deadline = time.monotonic() + budget
+        try:
+            shrink()
+        except (_OutOfTime, KeyboardInterrupt):
+            return False
+        except NotFaithful as error:
+            raise NotReduced(
+                "No faithful script can be written: the failure comes and goes, or depends on more than the "
+                f"exported graph. Run again as plain ATen calls, that graph gives {_outcome(error.args[0])}"
+            ) from None
+        finally:
+            self._deadline = None
+        return True
+
+    def explain(self, case: Case, seed: int, search: Search) -> Explanation:
+        return find_culprit(self.pool, self._job(case, seed, DEFAULT_STAGES, search.sketch), search.result)
+
+    def conclude(
+        self, case: Case, seed: int, whole: Sketch, original: Result, search: Search, finished: bool
+    ) -> Reduction:
+        """Gathers what a script needs, once the search has ended."""
+        wrong_numbers = original.stage == "compare" or (original.stage, original.at_fault) == ("quantize", "quantizer")
+        with tempfile.TemporaryDirectory() as folder:
             check = self._check(case, seed, search, Path(folder, "outputs")) if wrong_numbers else ""
             if self._flow.adapt_inputs or "quantize" in self._flow.stages:
                 search.sketch = self._as_fed(case, seed, search.sketch, Path(folder, "samples"))
-        explanation = None
-        if explain:
-            self._say("looking for the culprit")
-            explanation = find_culprit(self._pool, self._job(case, seed, DEFAULT_STAGES, search.sketch), search.result)
         return Reduction(
             case=case,
             flow=self._flow,
@@ -139,16 +161,16 @@ class Reducer:
             attempts=self._attempts,
             check=check,
             timeout=self._timeout or max(case.timeout or 0.0, self._flow.timeout),
-            explanation=explanation,
         )
 
     def _tick(self) -> None:
+        self._callers_tick()
         if self._deadline is not None and time.monotonic() > self._deadline:
             raise _OutOfTime
 
     def _capture(self, case: Case, seed: int, path: Path) -> tuple[Result, Sketch]:
         stages = (*DEFAULT_STAGES[:2], (_CAPTURE, partial(save_sketch, path)), *DEFAULT_STAGES[2:])
-        result = self._pool.run_once(Job(case, self._flow, seed, stages))
+        result = self.pool.run_once(Job(case, self._flow, seed, stages))
         outcome = _outcome(result)
         if result.stage == _CAPTURE:
             raise NotReduced(f"No faithful script can be written: {first_line(result.message)}")
@@ -168,12 +190,13 @@ class Reducer:
     ) -> Result:
         self._tick()
         self._attempts += 1
-        return self._pool.run_once(self._job(case, seed, stages, sketch), listener=listener)
+        return self.pool.run_once(self._job(case, seed, stages, sketch), listener=listener)
 
     def _job(self, case: Case, seed: int, stages: StageList, sketch: Sketch) -> Job:
         # Without its trace, which can be large.
         bare = Sketch(sketch.steps, sketch.outputs, sketch.constants, sketch.samples, sketch.calibration)
-        return Job(Case(case.id, partial(build_subject, bare), timeout=case.timeout), self._flow, seed, stages)
+        smaller = Case(case.id, partial(build_subject, bare), timeout=case.timeout)
+        return Job(smaller, self._flow, seed, stages, traced=False)
 
     def _as_fed(self, case: Case, seed: int, sketch: Sketch, path: Path) -> Sketch:
         stages = DEFAULT_STAGES[: 3 if "quantize" in self._flow.stages else 1]

@@ -1,7 +1,7 @@
 """Tries smaller sketches, and keeps each one that still fails in the same way."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from etsuite.reduce import cuts, tensors
 from etsuite.reports.causes import signature
@@ -39,21 +39,36 @@ class Search:
         self, sketch: Sketch, result: Result, attempt: Callable[[Sketch], Result], improved: Callable[[Sketch], None]
     ) -> None:
         self.sketch, self.result = sketch, result
-        self.graph_is_minimal = False
+        self.graph_is_minimal = self._has_failed_again = False
         self._attempt, self._improved = attempt, improved
         self._tried: set[object] = set()
 
     def run(self) -> None:
+        self.shrink_graph()
+        self.shrink_tensors()
+
+    def keep_only(self, names: Collection[str]) -> bool:
+        """Tries a guess at the operators that matter. True if they fail alone."""
+        others = [step.name for step in self.sketch.operators if step.name not in names]
+        return not others or self._remove(others)
+
+    def shrink_graph(self) -> None:
         # The whole model is the costliest attempt, and a half that fails makes it needless.
         names = [step.name for step in self.sketch.operators]
         half = len(names) // 2
         halved = half and (self._remove(names[half:]) or self._remove(names[:half]))
-        if not halved and not same_failure(self.result, result := self._attempt(self.sketch)):
+        if (
+            not halved
+            and not self._has_failed_again
+            and not same_failure(self.result, result := self._attempt(self.sketch))
+        ):
             raise NotFaithful(result)
         self._remove_operators()
         while self._take_any(self._simpler_graphs()):
             self._remove_operators()
         self.graph_is_minimal = True
+
+    def shrink_tensors(self) -> None:
         for candidates in (tensors.smaller_shapes, tensors.plainer_values):
             while self._take_any(candidates(self.sketch)):
                 pass
@@ -94,7 +109,7 @@ class Search:
             if not candidate.is_valid() or not set(candidate.trace.state) <= set(self.sketch.trace.state):
                 continue
             if same_failure(self.result, result := self._attempt(candidate)):
-                self.sketch, self.result = candidate, result
+                self.sketch, self.result, self._has_failed_again = candidate, result, True
                 self._improved(candidate)
                 return True
         return False

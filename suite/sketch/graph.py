@@ -49,6 +49,9 @@ class Step:
     def is_operator(self) -> bool:
         return self.target.startswith(("aten.", "torch.ops.")) and not self.target.startswith("aten.sym_")
 
+    def run(self, values: Values) -> Any:
+        return _function(self.target)(*_filled(self.args, values), **_filled(self.kwargs, values))
+
 
 @dataclass(frozen=True)
 class Branch:
@@ -62,7 +65,7 @@ class Branch:
     def __call__(self, *args: Any) -> Any:
         values = dict(zip(self.inputs, args, strict=True))
         for step in self.steps:
-            values[step.name] = _call(step, values)
+            values[step.name] = step.run(values)
         return _filled(self.returned, values)
 
 
@@ -141,7 +144,7 @@ class Sketch:
             for sample in samples:
                 values, recorded = state | with_same_strides(sample), dict(sample)
                 for step in self.steps:
-                    values[step.name] = _call(step, values)
+                    values[step.name] = step.run(values)
                     recorded[step.name] = fresh(values[step.name])  # a later step may change it in place
                 runs.append(recorded)
                 changed.update(name for name in (*state, *sample) if getattr(values[name], "_version", 0))
@@ -182,10 +185,6 @@ def _filled(tree: Any, values: Values) -> Any:
         return values[leaf.name] if isinstance(leaf, Ref) else _function(leaf.text)
 
     return pytree.tree_map_only((Ref, Named), fill, tree)
-
-
-def _call(step: Step, values: Values) -> Any:
-    return _function(step.target)(*_filled(step.args, values), **_filled(step.kwargs, values))
 
 
 @cache

@@ -16,13 +16,24 @@ def fresh(tree: Any) -> Any:
     return torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), tree)
 
 
+def split_arguments(sample: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The positional and the keyword arguments."""
+    if sample and getattr(sample[-1], "are_keywords", False):
+        return tuple(sample[:-1]), dict(sample[-1])
+    return tuple(sample), {}
+
+
 def call_model(module: torch.nn.Module, samples: Iterable[Any], written: Sequence[int] = ()) -> list[list[Any]]:
     """The flat outputs of each sample, and after them its flat inputs at the positions `written`."""
     import torch
     from torch.utils._pytree import tree_leaves
 
-    with torch.no_grad():
-        return [fresh(tree_leaves(module(*sample)) + [tree_leaves(sample)[at] for at in written]) for sample in samples]
+    rows = []
+    for sample in samples:
+        args, kwargs = split_arguments(sample)
+        with torch.no_grad():
+            rows.append(fresh(tree_leaves(module(*args, **kwargs)) + [tree_leaves(sample)[at] for at in written]))
+    return rows
 
 
 def returned_inputs(program: Any) -> list[int]:

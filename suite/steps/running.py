@@ -1,17 +1,25 @@
 """Running a program: on ExecuTorch's runtime, or as a graph in eager mode."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from etsuite.steps.eager import fresh
 
 CallDelegate = Callable[[Any, Sequence[Any]], Sequence[Any]]
+DATA_FILE = "weights.ptd"  # in the case's folder, if its program keeps its weights outside
 
 
-def run_pte(pte: bytes, samples: Iterable[Sequence[Any]]) -> list[list[Any]]:
+def load_pte(pte: bytes, workdir: Path | None = None) -> Any:
     from executorch.runtime import Runtime
 
-    program = Runtime.get().load_program(pte)
+    if workdir and (workdir / DATA_FILE).exists():
+        return Runtime.get().load_program(pte, data_path=workdir / DATA_FILE)
+    return Runtime.get().load_program(pte)
+
+
+def run_pte(pte: bytes, samples: Iterable[Sequence[Any]], workdir: Path | None = None) -> list[list[Any]]:
+    program = load_pte(pte, workdir)
     method = program.load_method("forward")
     return [list(method.execute(sample)) for sample in samples]
 

@@ -164,7 +164,7 @@ class Supervisor:
                 raise _Ended("invalid", message) from error
             process, connection = self._get_worker(timeout)
             started = time.monotonic()
-            connection.send((sys.path, os.getcwd(), payload))
+            connection.send((sys.path, os.getcwd(), job.traced, payload))
             kind = "stage"
             while kind != "result":
                 self._wait(process, connection, started, timeout, memory)

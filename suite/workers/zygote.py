@@ -57,10 +57,10 @@ def _serve(connection: Connection, scratch: Path, tracer: "Tracer | None") -> No
     with contextlib.suppress(OSError):  # when memory runs out, Linux should pick the worker and not pytest
         Path("/proc/self/oom_score_adj").write_text("1000")
     while True:
-        sys.path[:], cwd, payload = connection.recv()
+        sys.path[:], cwd, traced, payload = connection.recv()
         os.chdir(cwd)
         os.truncate(log, 0)
-        with tracer.job() if tracer else contextlib.nullcontext() as reach:
+        with tracer.job() if tracer and traced else contextlib.nullcontext() as reach:
             try:
                 job = cloudpickle.loads(payload)  # which may import the backend
             except Exception as error:

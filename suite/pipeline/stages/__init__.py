@@ -3,7 +3,7 @@
 from etsuite.pipeline.stages.lowering import after_lower, lower, lower_with, serialize
 from etsuite.pipeline.stages.preparing import after_build, build, export_module, reference
 from etsuite.pipeline.stages.quantizing import after_export, calibrate, export, float_module, quantize
-from etsuite.pipeline.stages.running import compare, oracle_for, run
+from etsuite.pipeline.stages.running import compare, compare_with, oracle_for, run, runner_for
 
 __all__ = [
     "after_build",
@@ -12,6 +12,7 @@ __all__ = [
     "build",
     "calibrate",
     "compare",
+    "compare_with",
     "export",
     "export_module",
     "float_module",
@@ -21,5 +22,6 @@ __all__ = [
     "quantize",
     "reference",
     "run",
+    "runner_for",
     "serialize",
 ]

@@ -12,23 +12,27 @@ from etsuite.flow.trial import Stop, Trial
 from etsuite.oracle import nodes
 from etsuite.pipeline import kernels, memory_plan, reporting
 from etsuite.pipeline.own_code import own_code
+from etsuite.pipeline.stages.methods import LoweredMethods
 from etsuite.pipeline.stages.preparing import export_module
 from etsuite.pipeline.stages.running import runner_for
 from etsuite.reports.record import AtFault
 
 
 def lower(trial: Trial) -> None:
-    trial.lowering = Lowering(trial.flow.call_step("lower", program=trial.program, workdir=trial.workdir))
+    trial.lowering = Lowering(trial.flow.call_step("lower", program=trial.to_lower, workdir=trial.workdir))
 
 
 def lower_with(trial: Trial, partitioner: Any) -> None:
     """Lower as the flow does, but with this partitioner, or with this list of them."""
-    edge = trial.flow.call_step("lower", program=trial.program, partitioner=partitioner, workdir=trial.workdir)
+    edge = trial.flow.call_step("lower", program=trial.to_lower, partitioner=partitioner, workdir=trial.workdir)
     trial.lowering = Lowering(edge)
 
 
 def after_lower(trial: Trial) -> None:
     lowering = trial.require_lowering()
+    if trial.traits.calls:
+        calls = tuple(trial.subject.methods)
+        lowering = trial.lowering = LoweredMethods(lowering.edge, lowering.split, calls, trial.mutated_buffers)
     with own_code():
         reporting.report_lowering(trial)
     if lowering.delegates and lowering.on_cpu and not trial.flow.portable_fallback:
@@ -49,11 +53,12 @@ def serialize(trial: Trial) -> None:
         if absent := kernels.without_out_variant(error):
             raise _without_kernels(trial, absent) from error
         raise
-    pte = bytes(program.buffer)
+    pte, plans = bytes(program.buffer), program.executorch_program.execution_plan
     with own_code():
-        trial.serialized = Serialized(pte, memory_plan.overwritten_result(program.exported_program().graph_module))
+        faults = (memory_plan.overwritten_result(program.exported_program(plan.name).graph_module) for plan in plans)
+        trial.serialized = Serialized(pte, next(filter(None, faults), ""))
 
-    needed = {f"{op.name}.{op.overload}".rstrip(".") for op in program.executorch_program.execution_plan[0].operators}
+    needed = {f"{op.name}.{op.overload}".rstrip(".") for plan in plans for op in plan.operators}
     absent = sorted(needed - Runtime.get().operator_registry.operator_names)
     # Another runner may have kernels of the backend's own, which the runtime here knows nothing of.
     runner = runner_for(trial)

@@ -25,6 +25,7 @@ def build(trial: Trial) -> None:
     subject = trial.case.build()
     if not isinstance(subject, Subject) or not isinstance(subject.module, torch.nn.Module) or not subject.samples:
         raise TypeError("a case must build a Subject with a torch.nn.Module and at least one sample")
+    _check_methods(subject)
     with contextlib.suppress(NotImplementedError):  # an exported module refuses, and has no training mode
         subject.module.eval()
     given = [tuple(with_same_strides(sample)) for sample in (*subject.samples, *subject.calibration)]
@@ -32,6 +33,16 @@ def build(trial: Trial) -> None:
         trial.result.unchecked.append("The runtime takes no string, so the program gets None in the place of each.")
     inputs, split = samples.bind_strings(subject.module, given), len(subject.samples)
     trial.subject = dataclasses.replace(subject, samples=inputs[:split], calibration=inputs[split:])
+
+
+def _check_methods(subject: Subject) -> None:
+    if subject.methods and (isinstance(subject.methods, str) or len(subject.methods) != len(subject.samples)):
+        raise TypeError(f"methods={subject.methods!r} must name one method for each of the samples")
+    for name in subject.methods:
+        if not callable(getattr(subject.module, name, None)):
+            raise TypeError(f"methods names {name}, and the module has no such method")
+    if subject.methods and not isinstance(subject.dynamic_shapes, dict | None):
+        raise TypeError("with several methods, dynamic_shapes must be a dict from a method's name to its shapes")
 
 
 def after_build(trial: Trial) -> None:
@@ -63,8 +74,11 @@ def reference(trial: Trial) -> None:
             native = samples.run_eager(module, inputs, written)
     trial.subject = dataclasses.replace(trial.subject, samples=inputs)
     trial.reference = Reference(program, [pytree.tree_leaves(sample) for sample in inputs], native, written)
-    require_the_model(trial, trial.reference)
+    finish_reference(trial)
 
+
+def finish_reference(trial: Trial) -> None:
+    require_the_model(trial, trial.reference)
     with own_code():
         trial.traits = _traits(trial)
         reporting.report_traits(trial)
@@ -77,8 +91,9 @@ def require_the_model(trial: Trial, exported: Reference) -> None:
     with own_code():
         difference = faithfulness.export_difference(exported)
     if difference:
-        reason = faithfulness.likely_reason(trial.subject.module, trial.subject.samples)
-        raise Stop("invalid", f"the exported graph is not the model: {difference}. {reason}")
+        subject = trial.subject
+        reason = "" if subject.methods else faithfulness.likely_reason(subject.module, subject.samples)
+        raise Stop("invalid", f"the exported graph is not the model: {difference}. {reason}".strip())
 
 
 def _other_sizes(trial: Trial, program: ExportedProgram) -> list[Inputs]:
@@ -117,13 +132,15 @@ def _traits(trial: Trial) -> Traits:
 
 def _observed_tags(trial: Trial) -> set[str]:
     """The axes that can be read off any case, declared or not."""
+    subject = trial.subject
     tensors = [value for value in trial.reference.samples[0] if isinstance(value, torch.Tensor)]
     tags = {str(t.dtype).removeprefix("torch.") for t in tensors if t.is_floating_point()} - {"float32"}
     facts = {
         "channels_last": any(not t.is_contiguous() and samples.is_dense(t) for t in tensors),
         "strided": not all(map(samples.is_dense, tensors)),
         "empty": any(t.numel() == 0 for t in tensors),
-        "dynamic": not sizes.one_size(trial.subject.samples),
+        "dynamic": bool(subject.dynamic_shapes) if subject.methods else not sizes.one_size(subject.samples),
+        "methods": bool(subject.methods),
         "state": bool(trial.mutated_buffers),
     }
     return tags | {tag for tag, holds in facts.items() if holds}

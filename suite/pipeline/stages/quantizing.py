@@ -1,5 +1,6 @@
 """The stages `quantize` and `export`, and what a flow's own quantize stage builds on."""
 
+import dataclasses
 from functools import partial
 
 import torch
@@ -81,7 +82,8 @@ def after_export(trial: Trial) -> None:
         in_float = [n for n in nodes.operators_of(replay.module) if n not in quantized and qdq.works_on_floats(n)]
         inputs = [qdq.static_params(next(iter(node.users), None)) for node in input_nodes(trial.program)]
     found = Quantization(reference, len(quantized), in_float, inputs, reference.params[: trial.reference.returned])
-    trial.exported = Exported(trial.program, found)
+    assert trial.exported
+    trial.exported = dataclasses.replace(trial.exported, quantization=found)
     if trial.flow.quantized_io:
         quantized_io.strip(trial)
     reporting.report_quantization(trial)

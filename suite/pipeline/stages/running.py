@@ -18,7 +18,8 @@ from etsuite.steps.eager import in_model_order
 
 def runner_for(trial: Trial) -> Runner:
     """With nothing delegated there is nothing for the flow's own runner to do, and the real runtime can take it."""
-    return trial.flow.runner if trial.delegates or trial.backend_acted else HostRuntime()
+    runner = trial.flow.runner if trial.delegates or trial.backend_acted else HostRuntime()
+    return runner.for_trial(trial) if hasattr(runner, "for_trial") else runner
 
 
 def run(trial: Trial) -> None:
@@ -36,10 +37,17 @@ def run(trial: Trial) -> None:
 
 
 def oracle_for(trial: Trial) -> Oracle:
-    return Oracle(trial.reference, trial.flow.precision, trial.quantized_reference, trial.flow.output_dtypes)
+    flow = trial.flow
+    return Oracle(
+        trial.reference, flow.precision, trial.quantized_reference, flow.output_dtypes, flow.rounds_like_graph
+    )
 
 
 def compare(trial: Trial) -> None:
+    compare_with(trial, oracle_for(trial))
+
+
+def compare_with(trial: Trial, oracle: Oracle) -> None:
     if (outputs := trial.outputs) is None:
         raise Stop("lowered", "the program was not run")
     reference, count = trial.reference, None
@@ -47,7 +55,6 @@ def compare(trial: Trial) -> None:
         count = reference.returned
         trial.result.unchecked.append("The inputs that the program writes were not judged: the runner omits them.")
     with own_code():
-        oracle = oracle_for(trial)
         trial.comparison = Comparison(judgement := oracle.judge(outputs, count))
         right = judgement.finding.verdict == "pass"
         proves_nothing = right and ZERO_OUTPUT not in trial.case.tags and oracle.zeros_would_pass()
@@ -66,6 +73,9 @@ def compare(trial: Trial) -> None:
 
 
 def _wrong_numbers(trial: Trial, finding: Finding) -> Stop:
+    if (calls := trial.traits.calls) and finding.output is not None:
+        number, call = [(n, call) for n, call in enumerate(calls, 1) for _ in range(call.outputs)][finding.output]
+        finding = dataclasses.replace(finding, message=f"{finding.message}, in call {number} ({call.method})")
     if finding.in_quantized_graph:
         return Stop(finding.verdict, finding.message, at_fault="quantizer")
     ran_the_plan = trial.execution is not None and trial.execution.evidence != "reference"

@@ -1,0 +1,152 @@
+"""The recipes of `executorch.export` as flows: `--flow recipe:NAME`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import importlib
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from etsuite.flow.definition import TestFlow
+from etsuite.flow.registry import UsageError, suggest
+from etsuite.flow.trial import Trial
+from etsuite.flows import arm, coreml, xnnpack
+from etsuite.flows._common import executorch_path
+from etsuite.flows.arm.lowering import keeping_vela_files
+
+# Only backends that etsuite can run or lower. Importing Qualcomm's would download an SDK.
+_PACKAGES = {"xnnpack": "xnnpack", "arm": "arm", "coreml": "apple.coreml"}
+
+
+def find(name: str) -> TestFlow:
+    """The provider of `recipe:NAME`. It reads the names from ExecuTorch's source, since it must import no backend."""
+    known = {found: package for package in _PACKAGES.values() for found in _names_in(package)}
+    if (name := name.lower()) not in known:
+        raise UsageError(f"--flow recipe:{name}: no such recipe.{suggest(name, known)} There are: {', '.join(known)}")
+    kind = "pt2e" if re.search(r"int8|a16w8", name) else "float"
+    kind = "torchao" if re.search(r"torchao|codebook", name) else kind
+    return recipe_flow(f"recipe:{name}", partial(built_in_recipe, known[name], name), _runs_like(name), quantizes=kind)
+
+
+def recipe_flow(name: str, recipe: Callable[[], Any], like: TestFlow, *, quantizes: str = "float") -> TestFlow:
+    """`recipe` makes an ExportRecipe. `like` is a flow of the same backend and precision, whose runner it takes.
+
+    `quantizes` is "pt2e" for a recipe with quantizers, and "torchao" for one that changes the module before export.
+    """
+    if quantizes not in ("float", "pt2e", "torchao"):
+        raise ValueError(f"quantizes={quantizes!r}: choose from float, pt2e, torchao")
+    steps = {"lower": partial(lower_by_recipe, recipe=recipe), "serialize": partial(serialize_by_recipe, recipe=recipe)}
+    if quantizes == "pt2e":
+        steps["quantize"] = partial(quantize_by_recipe, recipe=recipe)
+    stages = {stage: own for stage, own in like.stages.items() if stage == "lower"}
+    stages["quantize" if quantizes == "torchao" else "build"] = partial(
+        _transform if quantizes == "torchao" else _build, recipe, quantizes
+    )
+    unused: dict[str, Any] = {"partitioner": None, "quantizer": None, "expectations": None, "factory": None}
+    return dataclasses.replace(
+        like,
+        **unused,
+        name=name,
+        steps=steps,
+        stages=stages,
+        strict=True,
+        several_methods=False,
+        aliases=(),
+        options=(),
+        description="a recipe of executorch.export",
+    )
+
+
+def built_in_recipe(package: str, name: str) -> Any:
+    from executorch.export import ExportRecipe, RecipeType
+
+    importlib.import_module(f"executorch.backends.{package}.recipes")
+    return ExportRecipe.get_recipe(next(m for kind in RecipeType.__subclasses__() for m in kind if m.value == name))
+
+
+def quantize_by_recipe(module: Any, calibrate: Callable[[Any], None], recipe: Callable[[], Any]) -> Any:
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+    from torchao.quantization.pt2e.quantizer import ComposableQuantizer
+
+    quantization = recipe().quantization_recipe
+
+    def after(passes: str, graph: Any) -> Any:
+        for change in getattr(quantization, passes, None) or ():
+            graph = change(graph)
+        return graph
+
+    prepared = prepare_pt2e(after("pre_prepare_passes", module), ComposableQuantizer(quantization.quantizers))
+    calibrate(prepared := after("post_prepare_passes", prepared))
+    return after("post_convert_passes", convert_pt2e(after("pre_convert_passes", prepared)))
+
+
+def lower_by_recipe(program: Any, workdir: Path, recipe: Callable[[], Any]) -> Any:
+    """With ExecuTorch's own session, as far as the edge program."""
+    from executorch.export import ExportSession, StageType
+
+    made = recipe()
+    for change in made.aten_transform_passes or ():
+        program = change("forward", program)
+    lowering = made.lowering_recipe
+    usual = [StageType.TO_EDGE_TRANSFORM_AND_LOWER]
+    if getattr(lowering, "edge_manager_transform_passes", None):
+        usual.append(StageType.EDGE_PROGRAM_MANAGER_TRANSFORM)
+    done_elsewhere = ("SOURCE_TRANSFORM", "QUANTIZE", "TORCH_EXPORT", "TO_EXECUTORCH")
+    made.pipeline_stages = [stage for stage in made.pipeline_stages or usual if stage.name not in done_elsewhere]
+    session = ExportSession(model=program, export_recipe=made)
+    with contextlib.ExitStack() as stack:
+        for partitioner in getattr(lowering, "partitioners", None) or ():
+            stack.enter_context(keeping_vela_files(partitioner, workdir))
+        session.export()
+    return session.get_stage_artifacts()[made.pipeline_stages[-1]].data
+
+
+def serialize_by_recipe(edge: Any, recipe: Callable[[], Any]) -> Any:
+    return edge.to_executorch(recipe().executorch_backend_config)
+
+
+def _build(recipe: Callable[[], Any], quantizes: str, trial: Trial) -> None:
+    from etsuite.pipeline.stages import build
+
+    _require_kind(recipe(), quantizes)
+    build(trial)
+
+
+def _transform(recipe: Callable[[], Any], quantizes: str, trial: Trial) -> None:
+    from executorch.export.stages import PipelineArtifact, SourceTransformStage
+
+    _require_kind(made := recipe(), quantizes)
+    stage = SourceTransformStage(made.quantization_recipe)
+    stage.run(PipelineArtifact({"forward": copy.deepcopy(trial.subject.module)}, {}))
+    trial.quantized_module = stage.get_artifacts().data["forward"]
+
+
+def _require_kind(recipe: Any, declared: str) -> None:
+    """A recipe that quantizes, run as one that does not, would pass without ever being tested."""
+    quantization = recipe.quantization_recipe
+    kind = "pt2e" if getattr(quantization, "quantizers", None) else "float"
+    kind = "torchao" if getattr(quantization, "ao_quantization_configs", None) else kind
+    if kind != declared:
+        raise ValueError(f"the recipe's quantization is {kind}, and its flow says {declared}. Give quantizes={kind!r}")
+
+
+def _names_in(package: str) -> list[str]:
+    folder = executorch_path(f"backends/{package.replace('.', '/')}/recipes")
+    texts = [path.read_text(encoding="utf-8") for path in folder.glob("*_recipe_types.py")] if folder else []
+    return [name for text in texts for name in re.findall(r'(?m)^    [A-Z]\w+ = \(?\s*"(\w+)"', text)]
+
+
+def _runs_like(name: str) -> TestFlow:
+    if name.startswith("xnnpack"):
+        return xnnpack.FLOWS[0]
+    if name.startswith("coreml"):
+        return coreml.coreml_flow("coreml", target="iOS17", precision="float32" if "fp32" in name else "float16")
+    flows = {flow.name: flow for flow in arm.FLOWS}
+    # A simulator's settings fit the built-in flow's target, and not the recipe's. So Ethos-U runs as U65 does.
+    target = "arm_ethos_u65" if "ethos" in name else re.sub(r"(int8|a16w8)$", "int", name)
+    return flows[target]

@@ -1,0 +1,1 @@
+"""Runs generated graphs, and turns their failures into causes."""

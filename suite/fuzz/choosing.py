@@ -1,0 +1,106 @@
+"""Chooses the next graph. An id always gives the same graph, so all steering is a choice among ids."""
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from etsuite.fuzz.state import State
+from etsuite.graphs.generator import network_of
+from etsuite.graphs.ids import GraphId
+from etsuite.reports.faults import Fault
+from etsuite.reports.patterns import Graph, Node, Pattern
+from etsuite.reports.record import short_op
+from etsuite.sketch.graph import GETITEM, Step
+
+_CANDIDATES = 2
+_MOST_DRAWS = 12  # for one choice, however much is to be avoided
+_RISKY = 0.3  # a pattern is avoided once this share of the graphs that have it fail of it
+_AVOIDED = 0.9  # of such graphs. The rest keep the count of its hits alive
+
+
+@dataclass
+class Candidate:
+    id: GraphId
+    graph: Graph
+    known: list[str]  # the known patterns that it has
+
+    @property
+    def features(self) -> set[str]:
+        """Its operators, and the pairs of them that follow each other."""
+        nodes = self.graph.values()
+        pairs = {f"{self.graph[source].operator}>{node.operator}" for node in nodes for source in node.sources}
+        return pairs | {node.operator for node in nodes}
+
+
+def graph_of(steps: Sequence[Step]) -> dict[str, Node]:
+    graph: dict[str, Node] = {}
+    made_by: dict[str, str] = {}
+    for step in steps:
+        sources = tuple(dict.fromkeys(made_by[name] for name in step.reads if name in made_by))
+        if step.is_operator:
+            graph[step.name], made_by[step.name] = Node(short_op(step.target), sources), step.name
+        elif step.target == GETITEM and sources:
+            made_by[step.name] = sources[0]
+    return graph
+
+
+class Chooser:
+    def __init__(self, state: State, faults: Sequence[Fault], steer: bool, reached: Mapping[str, int]) -> None:
+        """`reached` has the lines that need no graph, by file. Without `steer`, it takes the ids in order."""
+        self._state, self._steer, self._reached = state, steer, reached
+        self._catalogued = {fault.id: [fault.operators] for fault in faults if fault.operators and fault.graphs}
+
+    def choose(self) -> Candidate:
+        kept: list[Candidate] = []
+        for _ in range(_MOST_DRAWS):
+            candidate = self.look_at(self._state.draw_number())
+            if not self._steer:
+                return candidate
+            if self._is_risky(candidate) and random.Random(candidate.id.number).random() < _AVOIDED:
+                self._state.avoided += 1
+            elif len(kept := [*kept, candidate]) == _CANDIDATES:
+                break
+        return max(kept or [candidate], key=self._promise)
+
+    def look_at(self, number: int) -> Candidate:
+        graph = graph_of(network_of(graph_id := GraphId(number, self._state.settings.options)).steps)
+        known = dict(self._catalogued)
+        for cause in self._state.causes:
+            key = cause.fault or str(cause.number)
+            known[key] = [*known.get(key, ()), *cause.patterns]
+        return Candidate(graph_id, graph, [key for key, patterns in known.items() if _has_any(graph, patterns)])
+
+    def learn(self, candidate: Candidate, failed_of: str, lines: Mapping[str, int]) -> None:
+        """`failed_of` names its cause, as `known` does. `lines` are those that it reached, if it was traced."""
+        state, new = self._state, 0
+        for key in {*candidate.known, failed_of} - {""}:
+            had, failed = state.risks.get(key, (0, 0))
+            state.risks[key] = had + 1, failed + (key == failed_of)
+        for file, reached in lines.items():
+            before = int(state.lines.get(file, "0"), 16)
+            new += (reached & ~before & ~self._reached.get(file, 0)).bit_count()
+            state.lines[file] = f"{before | reached:x}"
+        # The features that have been tried least are the likeliest to have led to the new lines.
+        novelty = {feature: 1 / (1 + state.tried.get(feature, 0)) for feature in candidate.features}
+        for feature, share in novelty.items():
+            state.tried[feature] = state.tried.get(feature, 0) + 1
+            if new:
+                state.rewards[feature] = state.rewards.get(feature, 0.0) + math.log1p(new) * share / sum(
+                    novelty.values()
+                )
+
+    def _is_risky(self, candidate: Candidate) -> bool:
+        """A pattern names only operators. If its fault needs more than those, it soon shows as harmless."""
+        counts = (self._state.risks.get(key, (0, 0)) for key in candidate.known)
+        return any((failed + 0.5) / (had + 1) >= _RISKY for had, failed in counts)
+
+    def _promise(self, candidate: Candidate) -> float:
+        """For each operator, since a larger graph costs more to run."""
+        tried, rewards = self._state.tried, self._state.rewards
+        total = sum((1 + rewards.get(feature, 0.0)) / (1 + tried.get(feature, 0)) for feature in candidate.features)
+        return total / len(candidate.graph)
+
+
+def _has_any(graph: Graph, patterns: Sequence[Pattern]) -> bool:
+    return any(pattern.is_in(graph) for pattern in patterns)

@@ -1,0 +1,85 @@
+"""Runs of a quantized graph in which the roundings that are near a tie go the other way.
+
+How far those runs move an output is how far a correct backend may be from it.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from etsuite.oracle import qdq
+from etsuite.oracle.replay import Outputs, Replay, op_name, producer
+from etsuite.oracle.rounding import Adjusting
+from etsuite.reports.record import short_op
+
+# How near a tie a value must be, in steps of its scale, by what computed it.
+_FLOAT_ERROR = 2.0**-21  # of the whole range
+_INTEGER_ERROR = 2.0**-8  # a fixed-point multiplier, and a bias that is rounded to the accumulator's scale
+_ANY_ERROR = 0.5
+
+# Integer kernels give the exact result of these before they round it. A backend may approximate any other.
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "neg", "abs", "sum", "maximum", "minimum"}
+_EXACT = _ARITHMETIC | {"linear", "matmul", "mm", "bmm", "addmm", "relu", "relu6", "hardtanh", "clamp", "cat", "stack"}
+_EXACT |= {"conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "convolution", "pad", "where"}
+# At 8 bits, a table holds the exact result for every input. At 16 it interpolates.
+_TABLES = {"sigmoid", "tanh", "exp", "log", "rsqrt", "reciprocal", "erf", "gelu", "silu", "elu", "pow", "sqrt"}
+_TABLES |= {"hardswish", "hardsigmoid"}
+_ON_THE_GRID = 1e-2  # steps
+
+
+def has_fixed_scales(graph: fx.Graph) -> bool:
+    """With a scale that is chosen at run time, a backend may choose a slightly different one, and round all anew."""
+    quantizing = [node for node in graph.nodes if qdq.is_quantize(node) and not qdq.is_stored(node.args[0])]
+    return bool(quantizing) and all(map(qdq.static_params, quantizing))
+
+
+def runs_with_other_roundings(replay: Replay, samples: Sequence[Sequence[Any]]) -> Iterator[list[Outputs]]:
+    """All up, all down, and then at random, without end."""
+    graphs = [module.graph for module in replay.module.modules() if isinstance(module, fx.GraphModule)]
+    widths = {node: width for graph in (replay.graph, *graphs) for node, width in _widths(graph).items()}
+    generator = torch.Generator().manual_seed(0)
+    for lean in (1, -1):
+        yield replay.run(samples, partial(Adjusting, adjust=partial(_round, widths, generator, lean)))
+    while True:
+        yield replay.run(samples, partial(Adjusting, adjust=partial(_round, widths, generator, 0)))
+
+
+def _round(
+    widths: dict[fx.Node, float], generator: torch.Generator, lean: int, node: fx.Node, inputs: list[Any], result: Any
+) -> Any:
+    if node not in widths or not (params := qdq.static_params(node)):
+        return result
+    steps = inputs[0].double() / params.scale
+    if not ((steps - steps.round()).abs() > _ON_THE_GRID).any():  # the operator only moved or picked values
+        return result
+    moved = torch.empty_like(steps).uniform_(-widths[node], widths[node], generator=generator)
+    if lean:
+        moved = moved.abs() * lean
+    low, high = node.args[3:5]
+    return result.copy_(((steps + moved).round() + params.zero_point).clamp(low, high))  # type: ignore[arg-type]
+
+
+def _widths(graph: fx.Graph) -> dict[fx.Node, float]:
+    quantized, widths = qdq.quantized_nodes(graph), {}
+    for node in graph.nodes:
+        if qdq.is_quantize(node) and qdq.static_params(node):
+            bits, made_by = qdq.bits_of(node), _quantized_before(node, quantized)
+            exact = _EXACT | _TABLES if bits <= 8 else _EXACT
+            # Between two operators of arithmetic, a backend may stay in its wide integers and not round at all.
+            may_skip = made_by & _ARITHMETIC and _users_after(node) & _ARITHMETIC
+            width = _ANY_ERROR if may_skip or made_by - exact else _INTEGER_ERROR if made_by else 0.0
+            widths[node] = width + _FLOAT_ERROR * 2**bits
+    return widths
+
+
+def _quantized_before(node: fx.Node, quantized: set[fx.Node]) -> set[str]:
+    """The integer operators since the last dequantize. Several are there if a backend is to fuse them."""
+    sources = [producer(source) for source in node.all_input_nodes if producer(source) in quantized]
+    return {name for source in sources for name in (short_op(op_name(source)), *_quantized_before(source, quantized))}
+
+
+def _users_after(node: fx.Node) -> set[str]:
+    return {short_op(op_name(user)) for dequantize in node.users for user in dequantize.users}
