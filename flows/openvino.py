@@ -51,6 +51,7 @@ def openvino_flow(name: str, *, quantize: bool = False, reduce_range: bool = Fal
     if quantize:
         defaults |= {
             "quantizer": partial(_quantizer, reduce_range),
+            "rounds_like_graph": False,  # it moves and drops quantize nodes as it compiles
             # OpenVINO recognizes a quantized weight only by the quantize and dequantize pair behind it.
             "steps": {"quantize": partial(quantize_module, fold_quantize=False)},
         }

@@ -41,20 +41,37 @@ def register(app: typer.Typer) -> None:
 
 
 def diff(
-    old: Annotated[Path, typer.Argument(help="The earlier run's folder.")],
-    new: Annotated[Path, typer.Argument(help="The later run's folder.")],
+    old: Annotated[Path, typer.Argument(metavar="OLD[:FLOW]", help="The earlier run's folder.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW[:FLOW]", help="The later run's folder.")],
     verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
-    """Show what changed between two runs, by cause. Exits 1 if anything regressed, or if a run is partial."""
-    from etsuite.reports.diff import diff_runs
+    """Show what changed between two runs, by cause. Exits 1 if anything regressed, or if a run is partial.
 
-    found = diff_runs(_load(old), _load(new))
+    With RUN:FLOW RUN:FLOW, show two flows side by side. That exits 1 only if a run is partial.
+    """
+    from etsuite.reports.diff import Diff, diff_runs
+    from etsuite.reports.side_by_side import SideBySide, side_by_side
+
+    (old, old_flow), (new, new_flow) = _folder_and_flow(old), _folder_and_flow(new)
+    if bool(old_flow) != bool(new_flow):
+        raise typer.BadParameter("name a flow for both runs, as RUN:FLOW RUN:FLOW, or for neither")
+    before = _load(old)
+    after = before if new == old else _load(new)
+    found: Diff | SideBySide
+    found = side_by_side((before, old_flow), (after, new_flow)) if old_flow else diff_runs(before, after)
     if as_json:
         _print_json(found.as_dict())
     else:
         typer.echo(found.terminal(_width(), None if verbose else _ROWS))
-    raise typer.Exit(int(found.regressed))
+    raise typer.Exit(int(found.regressed if isinstance(found, Diff) else bool(found.gaps)))
+
+
+def _folder_and_flow(given: Path) -> tuple[Path, str]:
+    """Both may hold a colon, so the folder is the longest start that exists."""
+    parts = str(given).split(":")
+    splits = ((Path(":".join(parts[:at])), ":".join(parts[at:])) for at in range(len(parts), 0, -1))
+    return next((split for split in splits if split[0].is_dir()), (Path(parts[0]), ":".join(parts[1:])))
 
 
 def merge(

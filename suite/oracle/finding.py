@@ -38,7 +38,8 @@ def wrong_elements(actual: torch.Tensor, expected: torch.Tensor, wrong: torch.Te
     if not wrong.any():
         return Finding(ratio=0.0)
     message = f"{what} differ in {int(wrong.sum())} of {wrong.numel()} elements"
-    return Finding("mismatch", message, worst=element(actual, expected, wrong))
+    errors = (actual.double() - expected.double()).abs().nan_to_num(math.inf)
+    return Finding("mismatch", message, worst=element(actual, expected, torch.where(wrong, errors, -1.0)))
 
 
 def special_values(actual: torch.Tensor, expected: torch.Tensor) -> Finding:

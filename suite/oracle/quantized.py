@@ -100,12 +100,16 @@ def judge_chain(
 def _worst_check(checks: dict[str, float], actual: list[torch.Tensor], graph: list[torch.Tensor]) -> Finding:
     """`checks` has each complaint, with its error over its bound."""
     message, ratio = max(checks.items(), key=lambda check: check[1])
-    errors = list(map(_errors, actual, graph))
-    at = max(range(len(errors)), key=lambda i: float(errors[i].max()))
-    worst = element(actual[at], graph[at], errors[at])
+    worst = _worst_element(actual, graph, list(map(_errors, actual, graph)))
     if ratio <= 1:
         return Finding(ratio=ratio, worst=worst)
     return Finding("imprecise" if ratio <= _IMPRECISE else "mismatch", f"the result {message}", ratio, worst)
+
+
+def _worst_element(actual: list[torch.Tensor], expected: list[torch.Tensor], errors: list[torch.Tensor]) -> str:
+    """Over all samples."""
+    n = max(range(len(errors)), key=lambda n: float(errors[n].max()))
+    return element(actual[n], expected[n], errors[n])
 
 
 def _errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
@@ -126,7 +130,7 @@ def _loss(graph: list[torch.Tensor], model: list[torch.Tensor], bits: int) -> Fi
 def judge_loss(graph: list[torch.Tensor], model: list[torch.Tensor], bits: int) -> Finding:
     if (finding := _loss(graph, model, bits)).verdict == "pass":
         return finding
-    return dataclasses.replace(finding, worst=element(graph[0], model[0], _errors(graph[0], model[0])))
+    return dataclasses.replace(finding, worst=_worst_element(graph, model, list(map(_errors, graph, model))))
 
 
 def judge_parts(graph: list[torch.Tensor], model: list[torch.Tensor], parts: list[torch.Tensor], bits: int) -> Finding:
@@ -139,8 +143,7 @@ def judge_parts(graph: list[torch.Tensor], model: list[torch.Tensor], parts: lis
         own = [[tensor[mask] for tensor, mask in zip(side, masks, strict=True)] for side in (graph, model)]
         if (finding := _loss(own[0], own[1], bits)).verdict != "pass":
             errors = [_errors(*pair) * mask for *pair, mask in zip(graph, model, masks, strict=True)]
-            n = max(range(len(errors)), key=lambda n: float(errors[n].max()))
             which = f"part {group[0] + 1}" if len(group) == 1 else "the small parts"
             message = f"in {which} of the {len(sizes)} that were joined, {finding.message}"
-            return dataclasses.replace(finding, message=message, worst=element(graph[n], model[n], errors[n]))
+            return dataclasses.replace(finding, message=message, worst=_worst_element(graph, model, errors))
     return Finding()
