@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from functools import partial
+import re
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from etsuite.flow.definition import LogPatterns, TestFlow, needs_module
@@ -34,6 +36,12 @@ def _quantizer(reduce_range: bool) -> Any:
     return WithSevenBitWeights() if reduce_range else OpenVINOQuantizer()
 
 
+@cache
+def _vnni() -> str:
+    """Without these instructions, sums of 8-bit products saturate at 16 bits."""
+    return "VNNI" if re.search(r"_vnni\b", Path("/proc/cpuinfo").read_text()) else "no VNNI"
+
+
 def openvino_flow(name: str, *, quantize: bool = False, reduce_range: bool = False, **options: Any) -> TestFlow:
     """`options` are those of `TestFlow`.
 
@@ -51,6 +59,7 @@ def openvino_flow(name: str, *, quantize: bool = False, reduce_range: bool = Fal
     if quantize:
         defaults |= {
             "quantizer": partial(_quantizer, reduce_range),
+            "processor": str if reduce_range else _vnni,
             "rounds_like_graph": False,  # it moves and drops quantize nodes as it compiles
             # OpenVINO recognizes a quantized weight only by the quantize and dequantize pair behind it.
             "steps": {"quantize": partial(quantize_module, fold_quantize=False)},

@@ -1,19 +1,21 @@
 """Group failures by cause, and say whose fault each is.
 
-Errors share a cause when they were raised in the same place, and their messages are the same but for numbers and
-names: one `raise` can relay many errors of a runtime or a compiler. Wrong numbers have no useful message, so they are
-grouped by the operator or axis that best sets them apart from the cases that were right.
+Failures that the catalogue knows are grouped by their fault. Other errors share a cause when they were raised in the
+same place, and their messages are the same but for numbers and names: one `raise` can relay many errors of a runtime
+or a compiler. Wrong numbers have no useful message, so they are grouped by the operator or axis that best sets them
+apart from the cases that were right.
 """
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import msgspec
 
 from .record import FAILING, Culprit, Result
+from .signatures import signature as signature
 from .text import clip, first_line, place, some, verdict_at
 from .verdicts import WRONG_NUMBERS
 
@@ -22,30 +24,15 @@ _PORTABLE_FLOW = "portable"
 _NOT_AN_AXIS = frozenset({"float32", "smoke", "full"})
 _AXIS_CONTRAST = 2  # cases on an axis must fail this many times as often as the others, for it to be blamed
 _WHOLE_FLOW_OPERATORS = 20  # with this many operators wrong, and most cases, the fault is in none of them
-_SIGNATURE_LENGTH = 100  # further on, messages tend to quote the graph
+
+_WRONG = {"mismatch": "gives wrong numbers", "imprecise": "gives imprecise numbers", "quant_loss": "loses the signal"}
+_FAILS = {"error": "raises", "crash": "crashes", "timeout": "runs out of time", "flaky": "fails on some runs"}
 
 _FOLDERS = re.compile(r"(?<![\w:/])(?:/[\w.+-]+)+/")
 _RUNTIME_STATUS = re.compile(r":? \((?:[^()]|\(\))*0x[0-9a-f]+\)$")  # follows a logged cause, and adds nothing to it
-_PARTICULARS = [
-    (re.compile(pattern), placeholder)
-    for pattern, placeholder in [
-        (r"(?:[A-Za-z]:)?(?:[/\\][\w.+-]+){2,}", "_"),  # paths
-        (r"\b0x[0-9a-fA-F]+\b|\b[0-9a-f]{12,}\b", "_"),  # addresses and hashes
-        (r"(?<!\w)'[^']*'|\"[^\"]*\"|`[^`]*`", "_"),  # quoted names
-        (r"\b(?:aten|torch|executorch|prims?|dim_order_ops|quantized_decomposed)(?:::|[._])[\w.:]*\w", "_"),
-        # Operators of any other namespace, and their nodes: dialect.MUL, dialect::negate.default, dialect_mul_default.
-        (r"\b[a-z]\w*(?:::|\.)(?:[A-Z][A-Z0-9_]+(?:\.\w+)?|\w+\.(?:default|out))\b|\b[a-z]\w*_default\b", "_"),
-        (r"\b(?:b?float|u?int|fp|bf|complex)\d+(?:_t)?\b|\b(?:Half|BFloat16|Float|Double|Long|Int|Short)\b", "_"),
-        (r"\b(?:Char|Byte|[Bb]ool)\b", "_"),
-        (r"(?<=for )[A-Z][A-Z0-9_]+\b", "_"),  # operators, as compilers spell them
-        (r"%[\w.]+|\b[a-z]\w*_\d+\b|\b[su]\d+\b", "_"),  # graph nodes and symbols
-        (r"(?<![A-Za-z])[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?|-?\b(?:inf|nan)\b", "_"),
-        (r"[\[(][_,\s]*[\])]|_(?:\s*[,x]\s*_)+", "_"),  # shapes of any rank
-        (r"_+", "_"),
-    ]
-]
 
-Trait = tuple[str, str]  # ("operator", "gelu"), ("axis", "float16"), ("message", its signature), ("flow", its name)
+# ("fault", its id), ("operator", "gelu"), ("axis", "float16"), ("message", its signature) or ("flow", its name)
+Trait = tuple[str, str]
 
 
 @dataclass
@@ -75,15 +62,36 @@ class Cause:
         """The plainest of the failures: the one to start from."""
         return min(self.results, key=lambda r: (len(r.about), len(r.tags), len(r.case), r.case, r.flow))
 
+    @property
+    def catalogued(self) -> str:
+        """The id of its fault, if the catalogue has it."""
+        return self.trait[1] if self.trait[0] == "fault" else ""
+
     @cached_property
     def title(self) -> str:
+        if self.catalogued:
+            return first_line(self.example.fault_title)
         total = len(self.results)
         text = self._in_words(f"all {total:,} are " if total > 1 else "")
         return first_line(f"{place(self.culprit)}: {text}") if self.culprit else text
 
     @property
+    def sentence(self) -> str:
+        """The title, as a sentence that can stand first."""
+        kind = self.trait[0]
+        if self.catalogued:
+            return f"{self.title} (known as {self.catalogued})."
+        if kind != "message":
+            who = "The backend" if self.fault == "backend" else f"The {self.fault}"
+            return f"{who} {_WRONG[self.verdict]} {'on inputs that are' if kind == 'axis' else 'for'} {self.title}."
+        stage = f"The {self.stage} stage" if self.stage else "The case"
+        return f"{stage} {_FAILS.get(self.verdict, 'fails')}{' in' if self.culprit else ':'} {self.title}"
+
+    @property
     def reason(self) -> str:
         """For a file that is kept: with no count or line that would go stale, and no folder of this machine."""
+        if self.catalogued:
+            return f"{self.catalogued}: {self.title}"
         text = _FOLDERS.sub("", self._in_words(""))
         if self.culprit:
             text = first_line(f"{self.culprit.name}: {text}")
@@ -114,6 +122,7 @@ class Cause:
             "stage": self.stage,
             "fault": self.fault,
             "title": self.title,
+            "catalogued": self.catalogued,
             "culprit": msgspec.to_builtins(self.culprit),
             "count": len(self.results),
             "flows": self.flows,
@@ -135,7 +144,9 @@ def group_causes(failures: Iterable[Result], among: Sequence[Result]) -> list[Ca
     wrong = defaultdict(list)
     for result in failures:
         fault = whose_fault(result, on_portable.get(result.case), result.flow in quantized)
-        if result.verdict in WRONG_NUMBERS and not result.suite_error:
+        if result.fault:
+            groups[result.verdict, result.stage, fault, ("fault", result.fault), None].append(result)
+        elif result.verdict in WRONG_NUMBERS and not result.suite_error:
             wrong[result.flow, result.verdict, result.stage, fault].append(result)
         else:
             # Where a case was when its time ran out is chance.
@@ -186,15 +197,6 @@ def whose_fault(result: Result, on_portable: Result | None = None, quantized: bo
     # A worker that died may not have reported its delegates: zero then proves nothing.
     counted = result.verdict not in ("crash", "timeout") or result.cpu_ops
     return "portable kernel" if counted or without_backend else "backend"
-
-
-@lru_cache(maxsize=4096)
-def signature(message: str) -> str:
-    """A message without its particulars: numbers, shapes, dtypes, names, paths and addresses."""
-    text = first_line(message)[: 5 * _SIGNATURE_LENGTH]
-    for pattern, placeholder in _PARTICULARS:
-        text = pattern.sub(placeholder, text)
-    return " ".join(text.split())[:_SIGNATURE_LENGTH]
 
 
 def _error_text(result: Result) -> str:

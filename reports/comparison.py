@@ -6,7 +6,7 @@ Baselines, `diff`, `expect`, `history` and the second run of a failure all ask h
 import enum
 from typing import NamedTuple, Protocol
 
-from .verdicts import FAILING, TAKEN
+from .verdicts import FAILING, TAKEN, WRONG_NUMBERS
 
 EXECUTION_STAGES = ("run", "compare")
 _SUPPORT = {"unsupported": 0, "fallback": 1, "lowered": 2, "pass": 2}
@@ -23,6 +23,8 @@ class Judged(Protocol):
     def quantized_ops(self) -> int | None: ...
     @property
     def float_ops(self) -> int | None: ...
+    @property
+    def processor(self) -> str: ...
 
 
 class Outcome(NamedTuple):
@@ -30,6 +32,7 @@ class Outcome(NamedTuple):
     stage: str = ""
     quantized_ops: int | None = None
     float_ops: int | None = None
+    processor: str = ""
 
 
 class VerdictChange(enum.StrEnum):
@@ -87,3 +90,9 @@ def lost_quantization(old: Judged, new: Judged) -> bool:
     # One count alone also moves when an operator is merely decomposed in another way.
     more_in_float = old.float_ops is not None and (new.float_ops or 0) > old.float_ops
     return new.quantized_ops < old.quantized_ops and more_in_float
+
+
+def processor_explains(old: Judged, new: Judged) -> bool:
+    """Whether both gave numbers, on processors for which the flow is known to give different ones."""
+    only_numbers = all(one.verdict in ("pass", *WRONG_NUMBERS) and one.stage != "quantize" for one in (old, new))
+    return only_numbers and bool(old.processor and new.processor) and old.processor != new.processor

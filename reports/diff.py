@@ -1,14 +1,17 @@
 """What changed between two runs, loudly or quietly."""
 
+import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from .causes import WRONG_NUMBERS, Cause, group_causes, signature
-from .comparison import Outcome, VerdictChange, compare, lost_quantization
+from .causes import WRONG_NUMBERS, Cause, group_causes
+from .comparison import Outcome, VerdictChange, compare, lost_quantization, processor_explains
 from .layout import Table, cause_lines, cause_table, tally
 from .record import FAILING, Result, RunInfo
+from .signatures import fingerprint, signature
 from .store import Run, why_partial
 from .text import clip, count, first_line, markdown, outcome_in_words, printable, quantized_share
 
@@ -18,6 +21,8 @@ _SNR_NOISE_ACROSS_SEEDS_DB = 10.0
 _SNR_CEILING_DB = 120.0  # float32 rounding: above it, one last bit moves the figure by tens of dB
 _GROWTH = 1.05
 _SIZE_NOISE_BYTES = 256  # alignment padding
+# With a backend's own tools, these are the differences between two runs that most often change a verdict.
+_MAIN_SETUP = ("executorch", "torch", "torchao", "etsuite", "python", "seed", "shortcuts", "host cpu", "host machine")
 
 REGRESSIONS = {
     "newly_failing": "Newly failing",
@@ -35,6 +40,7 @@ KINDS = REGRESSIONS | {
     "fixed": "Fixed",
     "now_unsupported": "Failed, and now unsupported",
     "delegation_gained": "Delegation gained",
+    "other_processor": "Differs, on a processor that gives other numbers",
     "not_checked": "Not checked here",
     "added": "Added",
     "missing": "Missing",
@@ -53,6 +59,7 @@ class Diff:
     setup: Table
     changes: dict[str, list[Change]] = field(default_factory=lambda: {kind: [] for kind in KINDS})
     gaps: list[str] = field(default_factory=list)  # why these two runs cannot show that nothing regressed
+    before: dict[tuple[str, str], str] = field(default_factory=dict)  # each old verdict in words, by flow and case
 
     @property
     def regressed(self) -> bool:
@@ -74,6 +81,23 @@ class Diff:
         otherwise = "These runs cannot show that nothing regressed." if self.gaps else "Nothing regressed."
         return " ".join(["Regressed." if self._has_regressions else otherwise, *self.gaps, *counts])
 
+    @property
+    def main_setup(self) -> Table:
+        """Those of the differences that can change a verdict."""
+        names = {*_MAIN_SETUP, *self.run.info.backend_tools}
+        return Table(self.setup.header, [row for row in self.setup.rows if row[0] in names])
+
+    @property
+    def headline(self) -> str:
+        """For example "7 newly failing, 6 causes, executorch 1.6.0 to 1.5.1"."""
+        counts = [
+            f"{len(self.changes[kind]):,} {words.lower()}" for kind, words in REGRESSIONS.items() if self.changes[kind]
+        ]
+        parts = counts or ["No verdict on regressions" if self.gaps else "Nothing regressed"]
+        parts += [count(len(self.causes), "cause")] if self.causes else []
+        versions = [f"{name} {old} to {new}" for name, old, new in self.setup.rows if name == "executorch"]
+        return ", ".join(parts + versions)
+
     def tables(self) -> dict[str, Table]:
         return {
             f"{KINDS[kind]}: {count(len(changes), 'case')}": _table(changes)
@@ -91,7 +115,12 @@ class Diff:
         }
 
     def terminal(self, width: int, limit: int | None) -> str:
-        parts = [self.setup.terminal(width) if self.setup.rows else "Packages, seed and host are the same."]
+        """Without a `limit`, it also lists the packages and the facts of the host that seldom matter."""
+        setup = self.setup if limit is None else self.main_setup
+        lines = [setup.terminal(width)] if setup.rows else []
+        if others := len(self.setup.rows) - len(setup.rows):
+            lines.append(f"{count(others, 'other difference')} in packages and host: -v lists them.")
+        parts = ["\n".join(lines) or "Packages, seed and host are the same."]
         if self.causes:
             parts.append("\n".join([f"Causes: {tally(self.causes)}", *cause_lines(self.causes, width, limit)]))
         parts += [f"{title}\n{table.terminal(width, limit)}" for title, table in self.tables().items()]
@@ -107,6 +136,7 @@ def diff_runs(old: Run, new: Run) -> Diff:
     diff = Diff(new, _setup(old.info, new.info))
     noise = _SNR_NOISE_DB if old.info.seed == new.info.seed else _SNR_NOISE_ACROSS_SEEDS_DB
     before = {result.key: result for result in old.results if result.conclusive}
+    diff.before = {key: sys.intern(outcome_in_words(result)) for key, result in before.items()}
     diff.gaps = _gaps(old, new, any(result.conclusive and result.key in before for result in new.results))
     for result in new.results:
         for kind, was, now in _compare(before.pop(result.key, None), result, noise):
@@ -126,8 +156,9 @@ def _gaps(old: Run, new: Run, any_in_common: bool) -> list[str]:
 
 
 def _compare(old: Result | None, new: Result, snr_noise: float) -> Iterator[tuple[str, str, str]]:
-    kind = _verdict_change(old, new)
+    kind, excused = _verdict_change(old, new), old is not None and new.conclusive and processor_explains(old, new)
     if kind:
+        kind = "other_processor" if excused else kind
         yield kind, outcome_in_words(old) if old else "", outcome_in_words(new)
     if old is None or not new.conclusive:
         return
@@ -136,7 +167,7 @@ def _compare(old: Result | None, new: Result, snr_noise: float) -> Iterator[tupl
     if kind or _listed_as_flaky(old) or _listed_as_flaky(new):
         return
     if old.verdict not in FAILING and new.verdict not in FAILING:
-        yield from _quiet_changes(old, new, snr_noise)
+        yield from _quiet_changes(old, new, math.inf if excused else snr_noise)
     elif old.verdict == new.verdict and (words := _failure_change(old, new)):
         yield "failing_differently", *words
 
@@ -161,9 +192,15 @@ def _verdict_change(old: Result | None, new: Result) -> str:
 def _failure_change(old: Result, new: Result) -> tuple[str, str] | None:
     if new.verdict in WRONG_NUMBERS or new.verdict in ("flaky", "timeout"):
         return None
-    if signature(old.message) == signature(new.message):
+    # A run of format 1 does not say where an error was raised.
+    same_place = not (old.culprit and new.culprit) or fingerprint(old) == fingerprint(new)
+    if same_place and signature(old.message) == signature(new.message):
         return None
-    return clip(first_line(old.message), 200), clip(first_line(new.message), 200)
+    return _failure_in_words(old), _failure_in_words(new)
+
+
+def _failure_in_words(result: Result) -> str:
+    return clip(first_line(f"{result.culprit.name}: {result.message}" if result.culprit else result.message), 200)
 
 
 def _quiet_changes(old: Result, new: Result, snr_noise: float) -> Iterator[tuple[str, str, str]]:

@@ -11,17 +11,16 @@ from packaging.version import Version
 
 from .causes import group_causes
 from .comparison import VerdictChange, agree, compare
-from .expectations import Entry, outcome, release
+from .expectations import Details, Entry, outcome, release
 from .expectations_file import ExpectationsFile
 from .pruning import Pruning
 from .record import FAILING, ReportError, Result
+from .signatures import fingerprint
 from .store import INFO_FILE, Run
 from .text import count, verdict_at
-from .verdicts import TAKEN
+from .verdicts import TAKEN, WRONG_NUMBERS
 
 _NEEDS_NO_REASON = ("pass", "lowered", "fallback")
-
-_Quantization = tuple[int | None, int | None]  # quantized_ops and float_ops
 
 
 @dataclass
@@ -96,7 +95,8 @@ def _update(
     keys = {version: {(flow.casefold(), case) for flow, case in held} for version, held in found.items()}
     for entry in before:
         runs = [held for version, held in keys.items() if entry.holds_for(version)]
-        if runs and not any((entry.flow.casefold(), case) in held for held in runs for case in entry.cases):
+        named = any((entry.flow.casefold(), case) in held for held in runs for case in entry.ids)
+        if runs and not named and not (entry.globs and any(entry.covers(*key) for held in runs for key in held)):
             update.unmatched.append(replace(entry, cases=list(entry.cases)))
 
     for version, held in found.items():
@@ -123,15 +123,22 @@ class _FlowUpdate:
     update: Update
 
     def apply(self, everything: list[Result], pruning: Pruning | None) -> None:
-        had = {case: entry for entry in self._entries() if entry.holds_for(self.version) for case in entry.cases}
+        current = [entry for entry in self.file.entries if entry.is_for(self.flow) and entry.holds_for(self.version)]
+        had = {case: entry for entry in current for case in entry.ids}
+        with_globs = [entry for entry in current if entry.globs]
         usable = {case: kept for case, result in self.results.items() if (kept := _to_record(result, had.get(case)))}
         changed = {case for case, result in usable.items() if case in had and not _still_holds(had[case], result)}
         recounted = {
-            case: _quantization(usable[case])
+            case: details
             for case in (usable.keys() & had.keys()) - changed
-            if had[case].verdict in TAKEN and had[case].quantization != _quantization(usable[case])
+            if (details := _details(usable[case], had[case])) != had[case].details
         }
-        fresh = (usable.keys() - had.keys()) | changed | recounted.keys()
+        by_glob = {
+            case
+            for case in usable.keys() - had.keys()
+            if any(entry.covers(self.flow, case) and entry.expects(usable[case]) for entry in with_globs)
+        }
+        fresh = (usable.keys() - had.keys() - by_glob) | changed | recounted.keys()
         gone = self._gone(set(had), pruning) if pruning else set()
         self.update.added += len(fresh - had.keys())
         self.update.changed += len(fresh & had.keys())
@@ -139,7 +146,9 @@ class _FlowUpdate:
         self.update.pruned += len(gone)
 
         for entry in self._entries():
-            by_hand = entry.reason or entry.versions is None or self.file.has_comment(entry)
+            by_hand = (
+                entry.reason or entry.issue or entry.owner or entry.versions is None or self.file.has_comment(entry)
+            )
             if by_hand and entry.holds_for(self.version):
                 fresh -= self._recount(entry, recounted)
 
@@ -157,7 +166,8 @@ class _FlowUpdate:
         self._merge_twins()
 
     def _entries(self) -> list[Entry]:
-        return [entry for entry in self.file.entries if entry.is_for(self.flow) and entry.cases]
+        """Those that name cases of this flow. Globs are left as people wrote them."""
+        return [entry for entry in self.file.entries if entry.is_for(self.flow) and entry.ids]
 
     def _gone(self, cases: set[str], pruning: Pruning) -> set[str]:
         gone = pruning.gone(cases)
@@ -168,8 +178,8 @@ class _FlowUpdate:
             return set()
         return gone
 
-    def _recount(self, entry: Entry, counts: dict[str, _Quantization]) -> set[str]:
-        """Split an entry by what is quantized, keeping its comment and reason. Returns the cases that this settles."""
+    def _recount(self, entry: Entry, counts: dict[str, Details]) -> set[str]:
+        """Split an entry by its cases' details, keeping its comment and reason. Returns the cases that this settles."""
         groups = defaultdict(list)
         for case in entry.cases:
             if case in counts:
@@ -178,13 +188,12 @@ class _FlowUpdate:
         versions = frozenset([self.version]) if entry.versions else None
         position = self.file.entries.index(entry) + 1
         self._move(entry, cases, (entry.versions or frozenset()) - {self.version})
-        for (quantized, in_float), group in groups.items():
+        for details, group in groups.items():
             if entry.cases:
-                twin = replace(entry, versions=versions, cases=group, quantized_ops=quantized, float_ops=in_float)
-                self.file.entries.insert(position, twin)
+                self.file.entries.insert(position, replace(entry, versions=versions, cases=group, **details._asdict()))
                 position += 1
             else:
-                entry.cases, entry.quantized_ops, entry.float_ops = group, quantized, in_float
+                entry.cases, entry.details = group, details
         return cases
 
     def _move(self, entry: Entry, cases: set[str], versions: frozenset[Version]) -> None:
@@ -199,40 +208,53 @@ class _FlowUpdate:
                 self.file.entries.insert(position, replace(entry, versions=versions, cases=moving))
 
     def _add(self, fresh: set[str], usable: list[Result], everything: list[Result]) -> None:
-        reasons = {case: e.reason for e in self._entries() if e.holds_for(self.version) for case in e.cases}
+        notes = {
+            case: (entry.reason, entry.issue, entry.owner)
+            for entry in self._entries()
+            if entry.holds_for(self.version)
+            for case in entry.cases
+        }
         for reason, group in _groups(usable, everything):
-            # New cases of a cause that is on file take the reason that it has there.
-            on_file = Counter(reasons[result.case] for result in group if result.case in reasons)
+            # New cases of a cause that is on file take the reason, issue and owner that it has there.
+            on_file = Counter(notes[result.case] for result in group if result.case in notes)
+            issue = owner = ""
             if on_file and group[0].verdict not in _NEEDS_NO_REASON:
-                reason = on_file.most_common(1)[0][0]
+                reason, issue, owner = on_file.most_common(1)[0][0]
             if cases := sorted(result.case for result in group if result.case in fresh):
                 verdict, stage = outcome(group[0].verdict, group[0].stage)
                 entry = Entry(self.flow, verdict, stage, reason, frozenset([self.version]), cases)
-                entry.quantized_ops, entry.float_ops = _quantization(group[0])
+                entry.details, entry.issue, entry.owner = _details(group[0]), issue, owner
                 self.file.entries.append(entry)
 
     def _merge_twins(self) -> None:
         first: dict[object, Entry] = {}
         for entry in sorted(self._entries(), key=lambda entry: not self.file.has_comment(entry)):
-            twin = first.setdefault((entry.outcome, entry.quantization, entry.reason, entry.versions), entry)
+            notes = entry.reason, entry.issue, entry.owner
+            twin = first.setdefault((entry.outcome, entry.details, notes, entry.versions), entry)
             if twin is not entry and not self.file.has_comment(entry):
                 twin.cases, entry.cases = sorted({*twin.cases, *entry.cases}), []
 
 
-def _quantization(result: Result) -> _Quantization:
-    """What an entry records. With nothing quantized there is nothing to lose, so all such cases share an entry."""
+def _details(result: Result, entry: Entry | None = None) -> Details:
+    """What is recorded of a result. `entry` is one that lists it already, and whose own words for it stay."""
+    if entry and entry.verdict == "flaky":
+        return entry.details
+    message = (entry.message if entry else "") or fingerprint(result)
     if result.verdict not in TAKEN or result.quantized_ops is None:
-        return None, None
-    return result.quantized_ops, result.float_ops if result.quantized_ops else None
+        return Details(message=message, processor=result.processor if result.verdict in WRONG_NUMBERS else "")
+    # With nothing quantized there is nothing to lose, so all such cases share an entry.
+    return Details(result.quantized_ops, result.float_ops if result.quantized_ops else None, "", result.processor)
 
 
 def _is_listed(result: Result, entry: Entry) -> bool:
-    return agree(entry, result) and entry.quantization == _quantization(result)
+    return agree(entry, result) and entry.has_message_of(result) and entry.details == _details(result, entry)
 
 
 def _still_holds(entry: Entry, result: Result) -> bool:
     """No run can show that a case has stopped being flaky: only a person removes such an entry."""
-    return agree(entry, result) or (entry.verdict == "flaky" and compare(entry, result) is VerdictChange.SAME)
+    if entry.verdict == "flaky":
+        return compare(entry, result) is VerdictChange.SAME
+    return agree(entry, result) and entry.has_message_of(result)
 
 
 def _to_record(result: Result, entry: Entry | None) -> Result | None:
@@ -241,7 +263,8 @@ def _to_record(result: Result, entry: Entry | None) -> Result | None:
         return None
     if entry and compare(entry, result) is VerdictChange.NOT_EXECUTED:
         # Lowering does not overrule a verdict that took a runner, but it does show what is quantized.
-        return msgspec.structs.replace(result, verdict="pass") if entry.verdict == "pass" else None
+        as_executed = msgspec.structs.replace(result, verdict="pass", processor=entry.processor)
+        return as_executed if entry.verdict == "pass" else None
     return result
 
 
@@ -249,11 +272,13 @@ def _groups(results: list[Result], everything: list[Result]) -> Iterator[tuple[s
     """Failures first: they are what people open the file for."""
     for wanted in (FAILING, {"unsupported"}):
         for cause in group_causes([result for result in results if result.verdict in wanted], everything):
-            yield cause.reason, cause.results
+            yield from ((cause.reason, group) for group in _by_details(cause.results))
     for verdict in reversed(_NEEDS_NO_REASON):
-        alike = defaultdict(list)
-        for result in results:
-            if result.verdict == verdict:
-                alike[_quantization(result)].append(result)
-        for counts in sorted(alike, key=lambda counts: (counts[0] or 0, counts[1] or 0)):
-            yield "", alike[counts]
+        yield from (("", group) for group in _by_details([result for result in results if result.verdict == verdict]))
+
+
+def _by_details(results: list[Result]) -> list[list[Result]]:
+    alike = defaultdict(list)
+    for result in results:
+        alike[_details(result)].append(result)
+    return [alike[key] for key in sorted(alike, key=lambda d: (d.quantized_ops or 0, d.float_ops or 0, d.message))]

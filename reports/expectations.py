@@ -6,14 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from packaging.version import InvalidVersion, Version
 
+from . import globs
 from .comparison import EXECUTION_STAGES as EXECUTION_STAGES
-from .comparison import VerdictChange, agree, compare, lost_quantization, was_executed
+from .comparison import VerdictChange, agree, compare, lost_quantization, processor_explains, was_executed
 from .record import FAILING, VERDICTS, ReportError, Result
+from .signatures import fingerprint
 from .store import INFO_FILE, RESULTS_FILE, load_run
 from .text import first_line, some
 from .toml_tables import BadKey, convert, header, parse_tables, read_utf8
@@ -33,6 +35,19 @@ class _Table(msgspec.Struct, forbid_unknown_fields=True):
     executorch: list[str] | None = None
     quantized_ops: Annotated[int, msgspec.Meta(ge=0)] | None = None
     float_ops: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    message: str = ""
+    processor: str = ""
+    issue: str | int = ""
+    owner: str = ""
+
+
+class Details(NamedTuple):
+    """What an entry records beside the verdict and the stage."""
+
+    quantized_ops: int | None = None
+    float_ops: int | None = None
+    message: str = ""
+    processor: str = ""
 
 
 @dataclass(eq=False)
@@ -48,6 +63,11 @@ class Entry:
     where: str = ""  # file and line
     quantized_ops: int | None = None  # None: the entry says nothing about quantization
     float_ops: int | None = None
+    message: str = ""  # a part of the error's message or of its fingerprint; empty for any error
+    processor: str = ""  # what the results had, on a flow whose numbers depend on it
+    issue: str = ""
+    owner: str = ""
+    takes_globs: bool = False  # people may write them in a file. The ids of a run are only ids
 
     @property
     def outcome(self) -> tuple[str, str]:
@@ -58,6 +78,30 @@ class Entry:
         return self.quantized_ops, self.float_ops
 
     @property
+    def details(self) -> Details:
+        return Details(self.quantized_ops, self.float_ops, self.message, self.processor)
+
+    @details.setter
+    def details(self, details: Details) -> None:
+        self.quantized_ops, self.float_ops, self.message, self.processor = details
+
+    @property
+    def ids(self) -> list[str]:
+        """The cases that it names one by one, on one flow."""
+        return [case for case in self.cases if not self._is_glob(case)]
+
+    @property
+    def globs(self) -> list[str]:
+        return list(filter(self._is_glob, self.cases))
+
+    def _is_glob(self, case: str) -> bool:
+        return self.takes_globs and (globs.is_glob(case) or globs.is_glob(self.flow))
+
+    def covers(self, flow: str, case: str) -> bool:
+        """Whether one of its globs matches. An entry that names the case itself comes first."""
+        return self.is_for(flow) and any(globs.matches(glob, case) for glob in self.globs)
+
+    @property
     def needs_execution(self) -> bool:
         return self.verdict in FAILING and was_executed(self)
 
@@ -65,11 +109,15 @@ class Entry:
         return self.versions is None or version in self.versions
 
     def is_for(self, flow: str) -> bool:
-        return self.flow.casefold() == flow.casefold()
+        return globs.matches(self.flow.casefold(), flow.casefold())
 
     def expects(self, result: Result) -> bool:
         """Whether the result is what the entry lists. A flaky entry lists every failure."""
-        return agree(self, result) or (result.verdict in FAILING and compare(self, result) is VerdictChange.SAME)
+        same = agree(self, result) or (result.verdict in FAILING and compare(self, result) is VerdictChange.SAME)
+        return same and self.has_message_of(result)
+
+    def has_message_of(self, result: Result) -> bool:
+        return self.message in result.message or self.message in fingerprint(result)
 
     foresees = expects  # its released name
 
@@ -85,6 +133,7 @@ class Baseline:
     notes: list[str] = field(default_factory=list)
     given_by_user: bool = False  # a flow's own expectations were recorded elsewhere, maybe with a runner that we lack
     fallback: "Baseline | None" = None  # for the cases that have no entry here
+    with_globs: list[Entry] = field(default_factory=list)
 
     def apply(self, result: Result) -> Result:
         """A copy of the result that says what the baseline makes of it."""
@@ -92,12 +141,15 @@ class Baseline:
             result,
             expected=False,
             known="",
+            issue="",
+            owner="",
             baseline="",
             baseline_stage="",
+            baseline_message="",
             lost_quantization=False,
             lost_execution=False,
         )
-        entry = self._find(*result.key)
+        entry = self._find(*result.key) or self._find_by_glob(result)
         if entry is None and self.fallback:
             return self.fallback.apply(result)
         if entry is None or result.suite_fault:
@@ -107,7 +159,14 @@ class Baseline:
             return result
         result.baseline, result.baseline_stage = entry.outcome
         result.expected = not result.skipped and entry.expects(result)
-        result.known = entry.reason if result.expected else ""
+        if result.expected:
+            result.known, result.issue, result.owner = entry.reason, entry.issue, entry.owner
+        elif processor_explains(entry, result):
+            result.expected = result.verdict in FAILING
+            result.known = f"its numbers depend on the processor, and the baseline's had {entry.processor}"
+            result.baseline, result.baseline_stage = "", ""  # so a pass is no fix
+        elif agree(entry, result):
+            result.baseline_message = entry.message
         result.lost_quantization = lost_quantization(entry, result)
         return result
 
@@ -117,19 +176,30 @@ class Baseline:
             return []  # a flow's own expectations know nothing of the user's tests, and need not
         warnings = []
         for flow, cases in plan.items():
-            if cases and not any(self._find(flow, case) for case in cases):
-                if flow.casefold() in self._spellings:
+            if cases and not any(self._lists(flow, case) for case in cases):
+                if flow.casefold() in self._spellings or any(entry.is_for(flow) for entry in self.with_globs):
                     why = "it lists only other cases"
-                elif self.entries:
-                    why = f"it is for {some(sorted({name for name, _ in self.entries}))}"
+                elif names := {name for name, _ in self.entries} | {entry.flow for entry in self.with_globs}:
+                    why = f"it is for {some(sorted(names))}"
                 else:
                     why = "it is empty"
                 warnings.append(f"The baseline MATCHES NOTHING on {flow}, so nothing there is compared with it: {why}")
         return warnings
 
+    def _lists(self, flow: str, case: str) -> bool:
+        return bool(self._find(flow, case)) or any(entry.covers(flow, case) for entry in self.with_globs)
+
     def _find(self, flow: str, case: str) -> Entry | None:
-        names = (flow, *self._spellings.get(flow.casefold(), ()))
+        """A flow with options has the shipped expectations of the flow that it was made from."""
+        flows = [flow] if self.given_by_user else [flow, flow.partition("+")[0]]
+        names = (name for own in flows for name in (own, *self._spellings.get(own.casefold(), ())))
         return next((self.entries[name, case] for name in names if (name, case) in self.entries), None)
+
+    def _find_by_glob(self, result: Result) -> Entry | None:
+        """A glob of failures also matches cases that never failed, so it says nothing about one that passes."""
+        covering = [entry for entry in self.with_globs if entry.covers(*result.key)]
+        telling = [entry for entry in covering if result.verdict in FAILING or entry.verdict not in FAILING]
+        return next((entry for entry in telling if entry.expects(result)), telling[0] if telling else None)
 
     @cached_property
     def _spellings(self) -> dict[str, list[str]]:
@@ -174,7 +244,8 @@ def load_baseline(paths: Sequence[Path], executorch: str, *, given_by_user: bool
             )
         for entry in own:
             if entry.holds_for(version):
-                baseline.entries.update({(entry.flow, case): entry for case in entry.cases})
+                baseline.entries.update({(entry.flow, case): entry for case in entry.ids})
+                baseline.with_globs += [entry] if entry.globs else []
     return baseline
 
 
@@ -189,7 +260,7 @@ def parse_entries(text: str, path: Path) -> list[Entry]:
 def check_conflicts(entries: list[Entry]) -> None:
     listed: dict[tuple[str, str], list[Entry]] = defaultdict(list)
     for entry in entries:
-        for case in entry.cases:
+        for case in entry.ids:
             earlier = listed[entry.flow.casefold(), case]
             for other in earlier:
                 overlap = entry.versions is None or other.versions is None or entry.versions & other.versions
@@ -204,8 +275,8 @@ def check_conflicts(entries: list[Entry]) -> None:
 
 def _entry(raw: dict[str, Any], where: str) -> Entry:
     keys = (
-        "An entry has the texts flow, verdict, stage and reason, the lists of texts executorch and cases, "
-        "and the counts quantized_ops and float_ops."
+        "An entry has the texts flow, verdict, stage, reason, message, processor, issue and owner, the lists of texts "
+        "executorch and cases, and the counts quantized_ops and float_ops."
     )
     table = convert(raw, _Table, keys)
     verdict = table.verdict.lower()
@@ -220,13 +291,16 @@ def _entry(raw: dict[str, Any], where: str) -> Entry:
     if table.quantized_ops is not None and verdict not in TAKEN:
         raise BadKey("quantized_ops", f"quantized_ops is for pass and lowered, not for {verdict}. Remove it.")
 
+    if table.message and verdict not in FAILING:
+        raise BadKey("message", f"message is for failures, not for {verdict}. Remove it.")
+
     versions = None
     if table.executorch is not None:
         versions = frozenset(filter(None, map(release, table.executorch)))
         if not versions or not all(map(release, table.executorch)):
             raise BadKey("executorch", 'list exact versions, such as ["1.6.0"], or leave the key out to mean all.')
-    counts = table.quantized_ops, table.float_ops
-    return Entry(table.flow, verdict, table.stage or "", table.reason, versions, table.cases, where, *counts)
+    details = table.quantized_ops, table.float_ops, table.message, table.processor, str(table.issue), table.owner
+    return Entry(table.flow, verdict, table.stage or "", table.reason, versions, table.cases, where, *details, True)
 
 
 def _read_path(path: Path, notes: list[str]) -> Iterator[Entry]:
@@ -245,8 +319,11 @@ def _read_path(path: Path, notes: list[str]) -> Iterator[Entry]:
             if result.conclusive:
                 reason = result.known or first_line(result.message)
                 verdict = "flaky" if result.baseline == "flaky" and result.expected else result.verdict
-                counts = result.quantized_ops, result.float_ops
-                yield Entry(result.flow, verdict, result.stage, reason, versions, [result.case], where, *counts)
+                entry = Entry(result.flow, verdict, result.stage, reason, versions, [result.case], where)
+                message = fingerprint(result) if verdict == result.verdict else ""
+                entry.details = Details(result.quantized_ops, result.float_ops, message, result.processor)
+                entry.issue, entry.owner = result.issue, result.owner
+                yield entry
 
 
 def _nearest(running: Version | None, recorded: set[Version]) -> Version:

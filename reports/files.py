@@ -11,6 +11,7 @@ from .record import ReportError
 
 INFO_FILE = "run.json"
 RESULTS_FILE = "results.jsonl"
+PAGE_FILE = "report.html"  # which `etsuite report` may write again, with a baseline
 TABLE_FILES = (
     "summary.md",
     *(f"{name}.{kind}" for name in ("verdicts", "operators", "accuracy", "delegation") for kind in ("md", "csv")),

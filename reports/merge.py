@@ -39,6 +39,7 @@ def merge_runs(runs: Sequence[Run], out: Path, allow_missing: bool = False) -> R
         command="\n".join(dict.fromkeys(info.command for info in infos)),
         host=_joined([info.host for info in infos]),
         packages=_joined([info.packages for info in infos]),
+        backend_tools=sorted({name for info in infos for name in info.backend_tools}),
         shortcuts=sorted({name for info in infos for name in info.shortcuts}),
         non_delegating=sorted({flow for info in infos for flow in info.non_delegating}),
         selection=infos[0].selection if len({info.selection for info in infos}) == 1 else "",

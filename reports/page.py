@@ -11,18 +11,27 @@ from typing import Any
 import jinja2
 import msgspec
 
-from .causes import Cause
+from .attention import alarms, new_and_known
+from .causes import Cause, group_causes
 from .diff import KINDS, REGRESSIONS, Diff
 from .documents import provenance
+from .files import PAGE_FILE, replace_file
 from .record import FAILING, VERDICTS, Result
 from .store import Run
-from .tables import alarms, new_and_known
+from .tables import write_tables
 from .text import NOT_CHECKED, clip, marked_verdict, printable, printable_lines, suite_fault_in_words, verdict_at
 
 _SCRIPTS = ("data.js", "overview.js", "cases.js", "page.js")
+_NEW_FAILURES = ("newly_failing", "failing_differently", "suite_fault", "not_run")
 _MESSAGE_LENGTH = 2000
 _LOG_LINES = 15
 _TRACEBACK_LINES = 60
+
+
+def write_reports(run: Run) -> None:
+    """The tables and the page, into the run's folder."""
+    write_tables(run)
+    replace_file(run.folder / PAGE_FILE, [render_html(run).encode()])
 
 
 def render_html(run: Run, diff: Diff | None = None) -> str:
@@ -52,8 +61,17 @@ def _printable_if_text(value: object) -> object:
 
 def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
     results = run.results
-    new, known = new_and_known(run)
+    if diff:
+        statuses = _statuses_in(diff)
+        old = (r for r, status in zip(results, statuses, strict=True) if status == "known" and r.verdict != "not_run")
+        ours = group_causes((change.result for change in diff.changes["suite_fault"]), results)
+        new, known = diff.causes + ours, group_causes(old, results)
+        baselines = [diff.before.get(result.key, "") for result in results]
+    else:
+        new, known = new_and_known(run)
+        statuses, baselines = list(map(_status, results)), [verdict_at(r.baseline, r.baseline_stage) for r in results]
     causes = new + known
+    metrics = sorted({name for result in results for name in result.metrics})
     row_of = {id(result): row for row, result in enumerate(results)}
     cause_of = {id(result): index for index, cause in enumerate(causes) for result in cause.results}
     return {
@@ -65,12 +83,14 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
             "verdict": _column(map(marked_verdict, results)),
             "stage": _column(r.stage for r in results),
             "evidence": _column(r.evidence for r in results),
-            "status": _column(map(_status, results)),
+            "status": _column(statuses),
             "about": _column(tuple(r.about) for r in results),
             "credited": _column(tuple(r.credited) for r in results),
             "inFloat": _column(tuple(r.taken if r.left_in_float else r.credited_in_float) for r in results),
             "unchecked": _column(tuple(r.unchecked) for r in results),
-            "losses": _column(tuple(r.losses) for r in results),
+            "losses": _column(
+                _changes_in(diff) if diff else (tuple(f"lost {loss}" for loss in r.losses) for r in results)
+            ),
             "suiteFault": _column(map(suite_fault_in_words, results)),
             "culprit": _column(f"{c.name}, {c.file}:{c.line}" if (c := r.culprit) else "" for r in results),
             "traceback": _column(_traceback(r.traceback) if r.traceback else () for r in results),
@@ -81,11 +101,15 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
             "log": _column(tuple(printable_lines(r.log)[-_LOG_LINES:]) for r in results),
             "worst": _column(r.worst if r.verdict in FAILING else "" for r in results),
             "known": _column(r.known for r in results),
-            "baseline": _column(verdict_at(r.baseline, r.baseline_stage) for r in results),
-            "metrics": _column(tuple(f"{name} {value:,.7g}" for name, value in r.metrics.items()) for r in results),
+            "baseline": _column(baselines),
+            "issue": _column(r.issue for r in results),
+            "owner": _column(r.owner for r in results),
+            "fault": _column(r.fault and f"{r.fault}: {r.fault_title}" for r in results),
             # Cut at the case's id, the commands of a flow are all the same.
-            "command": _column(tuple(r.command.split(r.case)) if r.case else (r.command,) for r in results),
+            "command": _column(_around_id(r.command, r) for r in results),
+            "explain": _column(_around_id(r.explain_command, r) for r in results),
         },
+        "metrics": [[printable(name), [r.metrics.get(name) for r in results]] for name in metrics],
         "numbers": {
             "cause": [cause_of.get(id(r), -1) for r in results],
             "snr": [_short(r.snr_db) for r in results],
@@ -97,9 +121,30 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
             "quantized": [r.quantized_ops for r in results],
             "bytes": [r.pte_bytes for r in results],
         },
-        "causes": [_cause(cause, row_of) for cause in causes],
+        "causes": [_cause(cause, row_of, known=at >= len(new)) for at, cause in enumerate(causes)],
         "diff": diff and _diff(diff, row_of),
     }
+
+
+def _around_id(command: str, result: Result) -> tuple[str, ...]:
+    return tuple(command.split(result.case)) if result.case else (command,)
+
+
+def _statuses_in(diff: Diff) -> list[str]:
+    """Against a baseline, that alone says what is new, whatever the run was held against when it ran."""
+    statuses = {id(change.result): "fixed" for change in diff.changes["fixed"]}
+    for kind in sorted(REGRESSIONS, key=_NEW_FAILURES.__contains__):
+        statuses |= {id(change.result): "new" if kind in _NEW_FAILURES else "lost" for change in diff.changes[kind]}
+    return [statuses.get(id(r)) or ("known" if r.verdict in FAILING else "") for r in diff.run.results]
+
+
+def _changes_in(diff: Diff) -> list[tuple[str, ...]]:
+    """For each result, how it got worse without failing."""
+    words: dict[int, tuple[str, ...]] = {}
+    for kind, title in REGRESSIONS.items():
+        for change in () if kind in _NEW_FAILURES else diff.changes[kind]:
+            words[id(change.result)] = (*words.get(id(change.result), ()), title.lower().replace("snr", "SNR"))
+    return [words.get(id(result), ()) for result in diff.run.results]
 
 
 def _column(values: Iterable[Hashable]) -> dict[str, list[Any]]:
@@ -131,20 +176,19 @@ def _short(value: float | None) -> float | None:
     return None if value is None else float(f"{value:.4g}")
 
 
-def _cause(cause: Cause, row_of: dict[int, int]) -> dict[str, Any]:
+def _cause(cause: Cause, row_of: dict[int, int], known: bool) -> dict[str, Any]:
     return {
-        "title": cause.title,
+        "title": cause.sentence,
         "verdict": cause.verdict,
         "stage": printable(cause.stage),
         "fault": cause.fault,
-        "known": cause.example.expected and not cause.example.suite_fault,
+        "known": known,
         "example": row_of[id(cause.example)],
     }
 
 
 def _diff(diff: Diff, row_of: dict[int, int]) -> dict[str, Any]:
     return {
-        "causes": [{**_cause(c, row_of), "rows": [row_of[id(r)] for r in c.results]} for c in diff.causes],
         "kinds": [
             {
                 "name": kind,

@@ -41,12 +41,16 @@ class Result(msgspec.Struct, kw_only=True):
     message: str = ""  # the root cause
     expected: bool = False  # the baseline lists this outcome
     known: str = ""  # the baseline's reason, when it did
+    issue: str = ""  # the baseline's link for that failure
+    owner: str = ""
     baseline: str = ""  # the baseline's verdict for this case, if it has one
     baseline_stage: str = ""  # the stage of the baseline's verdict, if that is a failure
+    baseline_message: str = ""  # the error that the baseline lists, where this is another
     lost_quantization: bool = False  # the baseline has more of this case quantized
     lost_execution: bool = False  # the baseline that the user gave executed this case, and now it is only lowered
     skipped: bool = False  # `unsupported` only because it was not checked here: a package is missing, or a test skipped
     evidence: Evidence = "none"
+    processor: str = ""  # what of the processor decides this flow's numbers, if anything does
     shapes: list[list[list[int] | None]] = []  # for each sample that ran, each input's shape; null for no tensor
     unchecked: list[str] = []  # what the verdict does not cover, in sentences
 
@@ -88,6 +92,7 @@ class Result(msgspec.Struct, kw_only=True):
     stage_seconds: dict[str, float] = {}
     log: str = ""  # the last of the worker's output, for a failure
     command: str = ""  # repeats this case
+    explain_command: str = ""  # finds the cause of a failure, if `etsuite explain` can find the case
     suite_fault: bool = False  # etsuite's own code raised, or its shortcuts changed the verdict
     suite_error: str = ""  # what etsuite's own code raised
 
@@ -150,6 +155,11 @@ class Result(msgspec.Struct, kw_only=True):
         return self.suite_fault or (self.verdict in FAILING and not self.expected) or bool(self.losses)
 
     @property
+    def unrecorded(self) -> bool:
+        """It fails, and no baseline says what it did before. So the fault may be old."""
+        return self.verdict in FAILING and self.conclusive and not self.expected and not self.baseline
+
+    @property
     def wrong_before_lowering(self) -> bool:
         """The quantized graph itself is wrong, whatever a backend makes of it."""
         if self.at_fault:
@@ -168,6 +178,7 @@ class RunInfo(msgspec.Struct, kw_only=True):
     command: str = ""
     host: dict[str, str] = {}
     packages: dict[str, str] = {}  # name -> version, of packages and tools
+    backend_tools: list[str] = []  # those of `packages` that are a backend or its tools
     shortcuts: list[str] = []
     non_delegating: list[str] = []  # flows that delegate nothing by design
     shard: tuple[int, int] | None = None  # (I, N), from 1

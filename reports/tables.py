@@ -1,4 +1,4 @@
-"""A run's tables, as files in its folder and as the summary that ends it in the terminal."""
+"""A run's tables, as files in its folder and in the terminal."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -6,22 +6,19 @@ from pathlib import Path
 
 import pandas as pd
 
-from .causes import Cause, group_causes
-from .layout import Table, cause_lines, cause_table, tally
+from .attention import alarms as alarms
+from .attention import changes as changes
+from .attention import is_known
+from .attention import new_and_known as new_and_known
+from .attention import not_checked as not_checked
+from .layout import Table, cause_table, tally
 from .record import FAILING, VERDICTS, Result
-from .store import Run, replace_file, why_partial
+from .store import Run, replace_file
+from .terminal import summary
 from .text import (
     NOT_CHECKED,
-    clip,
-    count,
-    first_line,
     markdown,
     marked_verdict,
-    outcome_in_words,
-    printable,
-    quantized_share,
-    suite_fault_in_words,
-    verdict_at,
 )
 from .verdicts import TAKEN
 
@@ -31,11 +28,7 @@ TITLES = {
     "accuracy": "Accuracy",
     "delegation": "Delegated and quantized share",
 }
-_FULL_ROWS = 40  # a table up to this long is printed whole
-_WORST_ROWS = 10
-_CAUSES = 20
-_REDUCE_HINT = "For a short script of a built-in case: etsuite reduce CASE --flow NAME"
-_TERMINAL_ACCURACY = ["case", "flow", "verdict", "evidence", "max error", "mean error", "SNR dB", "cosine", "of bound"]
+_ACCURACY = ["case", "flow", "verdict", "evidence", "max error", "mean error", "SNR dB", "cosine", "of bound"]
 IN_FLOAT = "in float"
 SUITE_FAULT = "etsuite's fault"
 PARTLY_CHECKED = "partly checked"
@@ -53,7 +46,7 @@ _COUNTED = [
 def verdict_counts(run: Run) -> pd.DataFrame:
     """A row per flow. Known failures, and passes that were left in float, have columns of their own."""
     frame = pd.DataFrame(
-        [(r.flow, f"{r.verdict} (known)" if _is_known(r) else marked_verdict(r)) for r in run.results],
+        [(r.flow, f"{r.verdict} (known)" if is_known(r) else marked_verdict(r)) for r in run.results],
         columns=["flow", "verdict"],
     )
     counts = frame.value_counts().unstack(fill_value=0)
@@ -67,10 +60,6 @@ def verdict_counts(run: Run) -> pd.DataFrame:
         for flow in counts.index
     ]
     return counts.reset_index()
-
-
-def _is_known(result: Result) -> bool:
-    return result.expected and result.verdict in FAILING and not result.suite_fault
 
 
 def operator_outcome(result: Result, operator: str) -> str:
@@ -130,7 +119,7 @@ def accuracy(run: Run) -> pd.DataFrame:
             (r.case, r.flow, r.verdict, r.evidence, r.max_error, r.mean_error, r.snr_db, r.cosine, r.bound_ratio)
             for r in results
         ],
-        columns=_TERMINAL_ACCURACY,
+        columns=_ACCURACY,
     )
     figures[IN_FLOAT] = pd.Series([r.left_in_float or None for r in results], dtype=object)
     figures["not checked"] = pd.Series([" ".join(r.unchecked) or None for r in results], dtype=object)
@@ -173,60 +162,6 @@ def all_tables(run: Run) -> dict[str, Table]:
     return {name: as_table(make(run)) for name, make in MAKERS.items()}
 
 
-def new_and_known(run: Run) -> tuple[list[Cause], list[Cause]]:
-    failures = [r for r in run.results if r.verdict in FAILING and r.verdict != "not_run"]
-    new, known = ([r for r in failures if _is_known(r) is known] for known in (False, True))
-    return group_causes(new, run.results), group_causes(known, run.results)
-
-
-def alarms(run: Run) -> list[str]:
-    """What a reader must not miss, even where nothing failed."""
-    flows = {r.flow for r in run.results if r.conclusive}
-    # A backend that rewrites operators has no delegate, and passes only where it rewrote one.
-    acted = {r.flow for r in run.results if r.delegates or r.taken or r.verdict == "pass"}
-    idle = flows - acted - set(run.info.non_delegating)
-    lines = [f"{flow} DELEGATED NOTHING in this run: no result here tests its backend" for flow in sorted(idle)]
-    return [*lines, *run.info.warnings, *(f"The run {reason}" for reason in why_partial(run))]
-
-
-def changes(run: Run) -> dict[str, Table]:
-    """Results that need a look though they are no new failures, by heading."""
-    kinds: dict[str, tuple[list[Result], Callable[[Result], str]]] = {
-        "Lost delegation": ([r for r in run.results if r.lost_delegation], outcome_in_words),
-        "Lost quantization": ([r for r in run.results if r.lost_quantization], quantized_share),
-        "No longer executed, only lowered": ([r for r in run.results if r.lost_execution], outcome_in_words),
-        "Fixed since the baseline (etsuite expect records them)": (
-            [r for r in run.results if r.fixed],
-            outcome_in_words,
-        ),
-    }
-    sections = {
-        f"{title}: {count(len(results), 'case')}": Table(
-            ["case", "flow", "baseline", "now"],
-            [[r.case, r.flow, verdict_at(r.baseline, r.baseline_stage), in_words(r)] for r in results],
-        )
-        for title, (results, in_words) in kinds.items()
-        if results
-    }
-    if ours := [[r.case, r.flow, outcome_in_words(r), suite_fault_in_words(r)] for r in run.results if r.suite_fault]:
-        title = f"Faults of etsuite, not of the backend: {count(len(ours), 'case')}"
-        sections[title] = Table(["case", "flow", "now", "why"], ours)
-    if (gaps := not_checked(run)).rows:
-        sections["Not checked here"] = gaps
-    return sections
-
-
-def not_checked(run: Run) -> Table:
-    """What the verdicts do not cover, and the cases that were skipped: a row per flow and sentence."""
-    cases = defaultdict(list)
-    for r in run.results:
-        for sentence in [f"The whole case: {first_line(r.message)}"] if r.skipped else r.unchecked:
-            cases[r.flow, sentence].append(r.case)
-    commonest_first = sorted(cases.items(), key=lambda item: (-len(item[1]), item[0]))
-    rows = [[sentence, flow, len(ids), min(ids)] for (flow, sentence), ids in commonest_first]
-    return Table(["what", "flow", "cases", "example"], rows)
-
-
 def summary_sections(run: Run) -> dict[str, Table]:
     """Causes, changes and the per-flow tables, by heading."""
     new, known = new_and_known(run)
@@ -261,42 +196,7 @@ def write_tables(run: Run) -> list[Path]:
 
 
 def terminal_summary(run: Run, width: int, verbose: bool = False) -> str:
-    new, known = new_and_known(run)
-    few, many = (None, None) if verbose else (_WORST_ROWS, _CAUSES)
-    parts = []
-    if new:
-        parts.append("\n".join([f"New failures: {tally(new)}", *cause_lines(new, width, many), _REDUCE_HINT]))
-    if known:
-        parts.append("\n".join([f"Known failures: {tally(known)}", *cause_lines(known, width, few, brief=True)]))
-    parts += [f"{title}\n{table.terminal(width, many)}" for title, table in changes(run).items()]
-
-    for name, table in all_tables(run).items():
-        if not table.rows:
-            continue
-        title, keys = TITLES[name], 1
-        if name == "accuracy":
-            table = _compact(table)
-            keys = 2 if "flow" in table.header else 1
-        if name in ("operators", "accuracy") and len(table.rows) > _FULL_ROWS and not verbose:
-            title += f": the worst {_WORST_ROWS} of {len(table.rows):,} rows; all are in {name}.md and {name}.csv"
-            table = (_worst_operators(run, table) if name == "operators" else table).head(_WORST_ROWS)
-        parts.append(f"{title}\n{table.terminal(width, keys=keys)}")
-
-    parts += [printable(f"!!! {clip(line, 400)} !!!") for line in alarms(run)]
-    return "\n\n".join(parts)
-
-
-def _compact(table: Table) -> Table:
-    """The accuracy table without empty columns, and without the flow where there is only one."""
-    values = [set(column) for column in zip(*table.rows, strict=True)]
-    kept = [i for i, name in enumerate(table.header) if values[i] != {None} and (name != "flow" or len(values[i]) > 1)]
-    return Table([table.header[i] for i in kept], [[row[i] for i in kept] for row in table.rows])
-
-
-def _worst_operators(run: Run, table: Table) -> Table:
-    totals = {operator: sum(cells.values(), Counter[str]()) for operator, cells in operator_counts(run).items()}
-
-    def badness(operator: str) -> tuple[int, int]:
-        return -totals[operator]["fail"], -sum(totals[operator][name] for name in ("fallback", "unsupported", IN_FLOAT))
-
-    return Table(table.header, sorted(table.rows, key=lambda row: badness(row[0])))
+    """With `verbose`, the tables come first, so that the summary is still what stays on the screen."""
+    tables = all_tables(run) if verbose else {}
+    parts = [f"{TITLES[name]}\n{t.without_empty_columns().terminal(width)}" for name, t in tables.items() if t.rows]
+    return "\n\n".join([*parts, summary(run, width, verbose)])

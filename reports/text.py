@@ -103,10 +103,13 @@ def describe(result: Result, traceback: str = "") -> str:
     elif result.lost_execution:
         note("lost execution", f"the baseline has {baseline}, and here nothing ran the program")
     elif not result.expected and not result.lost_quantization:
-        note("baseline", baseline)
+        note("baseline", f"{baseline}, but another: {result.baseline_message}" if result.baseline_message else baseline)
     if result.lost_quantization:
         note("lost quantization", f"{quantized_share(result)}, and the baseline has more")
     note("known", result.known)
+    note("issue", result.issue)
+    note("owner", result.owner)
+    note("fault", result.fault and f"{result.fault_title} (etsuite faults {result.fault})")
     for sentence in result.unchecked:
         note("not checked", sentence)
     if result.suite_fault:

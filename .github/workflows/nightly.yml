@@ -4,6 +4,10 @@ on:
   schedule:
     - cron: "17 2 * * *"
   workflow_dispatch:
+    inputs:
+      accept:
+        description: Take this night as each flow's baseline, even where it regressed
+        type: boolean
 
 permissions:
   contents: read
@@ -11,24 +15,29 @@ permissions:
 concurrency: nightly
 
 jobs:
-  # Chosen once: shards that balanced by different nights would not split alike.
-  baseline:
+  # Chosen once, so that a release during the night cannot make the shards differ.
+  versions:
     runs-on: ubuntu-latest
     outputs:
-      key: ${{ steps.find.outputs.cache-matched-key }}
+      python: ${{ steps.python.outputs.python-version }}
     steps:
-      - name: Find the last good night
-        id: find
-        uses: actions/cache/restore@v4
+      - uses: actions/checkout@v4
+      - id: python
+        uses: actions/setup-python@v5
         with:
-          path: last-good
-          key: good-night-${{ github.run_id }}-${{ github.run_attempt }}
-          restore-keys: good-night-
-          lookup-only: true
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+      - run: pip install tox tox-uv
+      - run: .github/night.sh versions
+      - run: .github/night.sh vulkan-versions
+      - uses: actions/upload-artifact@v4
+        with:
+          name: versions
+          path: versions
+          overwrite: true
 
-  shard:
-    needs: baseline
-    runs-on: ubuntu-latest
+  flow:
+    needs: versions
     strategy:
       fail-fast: false
       matrix:
@@ -40,10 +49,15 @@ jobs:
           - xnnpack_static_int8_per_tensor
           - xnnpack_static_int8_quantized_io
           - xnnpack_dynamic_int8_int4_weights
+          - xnnpack_external_weights
           - arm_tosa_fp
           - arm_tosa_int
           - arm_ethos_u55
           - arm_ethos_u85
+          - arm_ethos_u65
+          - arm_tosa_int_a16w8
+          - arm_ethos_u55_a16w8
+          - arm_ethos_u85_a16w8
           - arm_vgf_fp
           - arm_vgf_int
           - cortex_m
@@ -54,91 +68,58 @@ jobs:
           - vulkan
           - vulkan_static_int8_per_channel
           - coreml
-        shard: [1/3, 2/3, 3/3]
+    uses: ./.github/workflows/nightly-flow.yml
+    with:
+      flow: ${{ matrix.flow }}
+      python: ${{ needs.versions.outputs.python }}
+      accept: ${{ inputs.accept == true }}
+
+  fuzz:
+    needs: versions
+    runs-on: ubuntu-latest
+    strategy:
+      fail-fast: false
+      matrix:
+        flow: [xnnpack, xnnpack_static_int8_per_channel, arm_tosa_fp, arm_ethos_u55]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ needs.versions.outputs.python }}
       - run: pip install tox tox-uv
-      - if: startsWith(matrix.flow, 'arm_vgf')
-        uses: mamba-org/setup-micromamba@v2
-      - name: Install software Vulkan
-        if: startsWith(matrix.flow, 'arm_vgf')
-        run: tox -e vulkan
-      - if: needs.baseline.outputs.key
-        uses: actions/cache/restore@v4
+      - uses: actions/download-artifact@v4
         with:
-          path: last-good
-          key: ${{ needs.baseline.outputs.key }}
-          fail-on-cache-miss: true
-      - name: Run the shard
-        timeout-minutes: 300 # short of the job's limit, so that what finished is still kept
+          name: versions
+          path: versions
+      - name: Fuzz, with a seed that no other night has
         env:
           FLOW: ${{ matrix.flow }}
-          SHARD: ${{ matrix.shard }}
-          DURATIONS: ${{ needs.baseline.outputs.key && 'last-good' || '' }}
-        run: >-
-          tox -e flow -- --flow "$FLOW" --et-tier full --et-shard "$SHARD" -n auto --et-report-dir run
-          ${DURATIONS:+--et-durations "$DURATIONS"}
+        run: .github/night.sh fuzz "$FLOW" "$GITHUB_RUN_ID" --minutes 60 -n 4
       - if: always()
         uses: actions/upload-artifact@v4
         with:
-          name: shard-${{ matrix.flow }}-${{ strategy.job-index }}
-          path: |
-            run/run.json
-            run/results.jsonl
+          name: fuzz-${{ matrix.flow }}
+          path: fuzz
           overwrite: true
-          retention-days: 7
 
+  # One page for all flows. Each flow's own has the diff against its baseline.
   report:
-    needs: [baseline, shard]
-    if: ${{ !cancelled() }}
+    needs: [versions, flow]
+    if: ${{ !cancelled() && needs.versions.result == 'success' }}
     runs-on: ubuntu-latest
-    env:
-      BASELINE: ${{ needs.baseline.outputs.key && 'last-good' || '' }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ needs.versions.outputs.python }}
       - run: pip install tox tox-uv
       - uses: actions/download-artifact@v4
         with:
           pattern: shard-*
           path: shards
-      - if: env.BASELINE
-        uses: actions/cache/restore@v4
-        with:
-          path: last-good
-          key: ${{ needs.baseline.outputs.key }}
-          fail-on-cache-miss: true
-      - name: Merge
-        run: tox -e cli -- merge shards/* --allow-missing --out night
-      - name: Write the HTML report
-        run: tox -e cli -- report night ${BASELINE:+--baseline "$BASELINE"} --out night/report.html
-      - name: Write the step summary, within GitHub's 1 MiB
-        run: >-
-          tox -e cli -- report night ${BASELINE:+--baseline "$BASELINE"}
-          --format md --max-bytes 1000000 --out "$GITHUB_STEP_SUMMARY"
+      - run: tox -e cli -- merge shards/* --allow-missing --out night
       - uses: actions/upload-artifact@v4
         with:
           name: night
           path: night
           overwrite: true
-      - name: Compare with the last good night
-        if: env.BASELINE
-        run: tox -e cli -- diff "$BASELINE" night
-      # A night whose changes were all accepted into the expectations is the next baseline, even if the diff is red.
-      - name: Check that the night is complete and holds nothing unexpected
-        id: good
-        if: ${{ !cancelled() && needs.shard.result == 'success' }}
-        run: |
-          tox -e cli -- report night --check
-          rm -rf last-good
-          mv night last-good
-      - if: ${{ !cancelled() && steps.good.outcome == 'success' }}
-        uses: actions/cache/save@v4
-        with:
-          path: last-good
-          key: good-night-${{ github.run_id }}-${{ github.run_attempt }}

@@ -3,61 +3,97 @@
 const PAGE_ROWS = 100;
 const FIRST_CHANGES = 20;
 const SEVERITY = { new: 0, lost: 1, known: 2, fixed: 3, "": 4 };
-const SORT_KEYS = {
-  snr: (row) => numbers.snr[row] ?? Infinity,
-  ratio: (row) => -(numbers.ratio[row] ?? -Infinity),
-  maxError: (row) => -(numbers.maxError[row] ?? -Infinity),
-};
+const OF_BOUND = "The largest error, divided by what rounding can explain. Above 1, the case fails.";
+// The columns of figures. A first click puts the worst first, and a second the best.
+const FIGURES = [
+  { key: "snr", title: "SNR dB", values: numbers.snr, lowIsBad: true, show: (n) => (n >= EXACT_DB ? "exact" : figure(n)) },
+  { key: "maxError", title: "Max error", values: numbers.maxError, show: figure },
+  { key: "ratio", title: "Of bound", values: numbers.ratio, show: figure, help: OF_BOUND },
+  { key: "bytes", title: "Program bytes", values: numbers.bytes, show: integer },
+  ...data.metrics.map(([name, values]) => ({
+    key: `metric ${name}`, title: name.replaceAll("_", " "), values, isMetric: true,
+    show: (n) => (Number.isInteger(n) ? integer(n) : figure(n)),
+  })),
+];
 
 function paged(items, view) {
   const last = Math.max(1, Math.ceil(items.length / PAGE_ROWS));
   const page = Math.min(Math.max(1, parseInt(view.page) || 1), last);
   const controls = last > 1 && quiet(
-    page > 1 && link({ page: page - 1 }, "Previous"), ` Page ${integer(page)} of ${integer(last)} `,
-    page < last && link({ page: page + 1 }, "Next"));
+    page > 1 && steadyLink("previous", { page: page - 1 }, "Previous"), ` Page ${integer(page)} of ${integer(last)} `,
+    page < last && steadyLink("next", { page: page + 1 }, "Next"));
   return [items.slice((page - 1) * PAGE_ROWS, page * PAGE_ROWS), controls];
 }
 
-function casesView(rows, view) {
-  const keyOf = Object.hasOwn(SORT_KEYS, view.sort) ? SORT_KEYS[view.sort] : (row) => SEVERITY[value("status", row)];
+function sortKeys(rows, view) {
+  const column = FIGURES.find(({ key }) => key === view.sort);
+  const sign = Boolean(column?.lowIsBad) === Boolean(view.best) ? -1 : 1;
   const keys = new Float64Array(total);
-  for (const row of rows) keys[row] = keyOf(row);
-  const [shown, controls] = paged(rows.sort((a, b) => keys[a] - keys[b] || a - b), view);
-  const sortable = (sort, title) => numberHeading(link({ sort: view.sort === sort ? "" : sort }, title, view.sort === sort && " ▾"));
-  const headings = ["Case", "Flow", "Verdict", "Numbers from", sortable("snr", "SNR dB"), sortable("maxError", "Max error"),
-    sortable("ratio", "Of bound"), numberHeading("Delegated")];
+  for (const row of rows) {
+    // A case without the figure comes last, whichever way the others go.
+    keys[row] = !column ? SEVERITY[value("status", row)] : column.values[row] === null ? Infinity : sign * column.values[row];
+  }
+  return keys;
+}
+
+function figureHeading({ key, title, lowIsBad, help }, view) {
+  const isSorted = view.sort === key;
+  const rising = Boolean(lowIsBad) !== Boolean(view.best);
+  const heading = numberHeading(steadyLink(`sort ${key}`, { sort: key, best: isSorted && !view.best ? "1" : "" }, title, isSorted && (rising ? " ▴" : " ▾")));
+  return Object.assign(heading, { title: help ?? "", ariaSort: isSorted ? (rising ? "ascending" : "descending") : null });
+}
+
+function casesView(rows, view) {
+  const keys = sortKeys(rows, view);
+  rows.sort((a, b) => keys[a] - keys[b] || a - b);
+  const opened = view.open ? rows.findIndex((row) => caseKey(row) === view.open) : -1;
+  const [shown, controls] = paged(rows, opened < 0 ? view : { page: Math.floor(opened / PAGE_ROWS) + 1 });
+  const figures = FIGURES.filter(({ values, isMetric }) => !isMetric || rows.some((row) => values[row] !== null));
+  const headings = ["Case", "Flow", "Verdict", "Numbers from", ...figures.map((column) => figureHeading(column, view)), numberHeading("Delegated")];
   const cause = data.causes[view.cause];
   const title = plural(rows.length, "case") + (cause ? `: ${cause.title}` : "");
-  const lines = shown.map((row) => caseLines(row, view, rows.length === 1));
-  return section("cases", title, rows.length ? table(headings, lines) : quiet("No case matches the filters."), controls);
+  const page = Math.floor(rows.indexOf(shown[0]) / PAGE_ROWS) + 1;
+  const lines = shown.map((row) => caseLines(row, { ...view, page }, figures, rows.length === 1));
+  return section("cases", title, rows.length ? table(headings, lines) : quiet("No case matches the filters."), controls,
+    quiet(`Of bound: ${OF_BOUND} SNR and max error are against the float model.`));
 }
 
 const caseKey = (row) => `${value("flow", row)} ${value("case", row)}`;
 
-function caseLines(row, view, alone) {
+function caseLines(row, view, figures, alone) {
   const open = view.open === caseKey(row);
   const verdict = value("verdict", row);
   const status = value("status", row);
   const operators = numbers.delegated[row] + numbers.cpu[row];
-  const line = el("tr", {},
-    cell("text", link({ page: view.page ?? "", open: open ? "" : caseKey(row) }, value("case", row))),
+  const name = markOf(row, view.op);
+  const notes = [
+    name !== markOf(row) && `${view.op} ${name === "fallback" ? "ran on the CPU" : "stayed in float"}`,
+    ...value("losses", row), status === "fixed" && "fixed", numbers.partlyChecked[row] > 0 && "partly checked",
+  ];
+  const toggle = steadyLink(`case ${row}`, { page: view.page > 1 ? view.page : "", open: open ? "" : caseKey(row) }, value("case", row));
+  const labelled = (label, text) => {
+    const element = cell("number", text);
+    element.dataset.label = label;
+    return element;
+  };
+  const line = el("tr", { className: open ? "card open" : "card" },
+    cell("text", Object.assign(toggle, { ariaExpanded: open || alone })),
     cell("", value("flow", row)),
-    cell("tight", mark(markOf(row), verdict), failing.has(verdict) && value("stage", row) && `at ${value("stage", row)}`,
-      [status === "lost" && `lost ${value("losses", row).join(" and ")}`, status === "fixed" && "fixed",
-        numbers.partlyChecked[row] > 0 && "partly checked"].filter(Boolean).join(", ")),
+    cell("tight", mark(name, verdict), failing.has(verdict) && value("stage", row) && `at ${value("stage", row)} `, notes.filter(Boolean).join(", ")),
     cell("", value("evidence", row)),
-    cell("number", numbers.snr[row] >= EXACT_DB ? "exact" : figure(numbers.snr[row])),
-    cell("number", figure(numbers.maxError[row])),
-    cell("number", figure(numbers.ratio[row])),
-    cell("number", operators > 0 && `${numbers.delegated[row]} of ${operators}`));
-  return [line, (open || alone) && el("tr", { className: "details" }, el("td", { colSpan: 8 }, details(row)))];
+    figures.map(({ title, values, show }) => labelled(title, values[row] !== null && show(values[row]))),
+    labelled("Delegated", operators > 0 && `${numbers.delegated[row]} of ${operators}`));
+  return [line, (open || alone) && el("tr", { className: "details" }, el("td", { colSpan: line.cells.length }, details(row)))];
 }
 
 function details(row) {
   const block = (name) => value(name, row).length > 0 && el("pre", {}, value(name, row).join("\n"));
   const cause = data.causes[numbers.cause[row]];
+  const toCopy = (text, label) => text && [el("code", {}, text), " ", copyButton(text, label)];
+  const reduce = explain(row) && failing.has(value("verdict", row)) && `${explain(row).replace("etsuite explain", "etsuite reduce")} --out repro.py`;
   const facts = [
     ["Message", block("message")],
+    ["Fault", value("fault", row)],
     ["Worst element", value("worst", row)],
     ["Not checked", block("unchecked")],
     ["Whose fault", cause?.fault],
@@ -65,7 +101,9 @@ function details(row) {
     ["Culprit", value("culprit", row)],
     ["Traceback", block("traceback")],
     ["Known", value("known", row)],
-    ["Baseline", value("baseline", row)],
+    ["Issue", value("issue", row)],
+    ["Owner", value("owner", row)],
+    ["Baseline", value("baseline", row) || (value("status", row) === "new" && "none: this case is outside what is recorded, so its fault may be old")],
     ["Last output", block("log")],
     ["Operators", value("about", row).join(", ")],
     ["Tags", value("tags", row).join(", ")],
@@ -73,19 +111,17 @@ function details(row) {
     ["Taken in float", value("inFloat", row).join(", ")],
     ["Evaluated in eager", value("eagerOps", row).join(", ")],
     ["Quantized", numbers.quantized[row] !== null && plural(numbers.quantized[row], "operator")],
-    ["Program", numbers.bytes[row] !== null && plural(numbers.bytes[row], "byte")],
-    ["Metrics", value("metrics", row).join("; ")],
-    ["Repeat", command(row) && [el("code", {}, command(row)), " ", copyButton(command(row))]],
+    ["Repeat", toCopy(command(row))],
+    ["Find the cause", toCopy(explain(row), "Copy explain")],
+    ["Write a script", toCopy(reduce, "Copy reduce")],
   ];
   return el("dl", {}, facts.filter(([, content]) => content).map(([name, content]) => [el("dt", {}, name), el("dd", {}, content)]));
 }
 
 function diffView(rows, view) {
   const kept = new Set(rows);
-  const only = (row) => ({ ...NO_FILTERS, view: "cases", flow: value("flow", row), q: value("case", row), open: caseKey(row) });
-  const groups = data.diff.causes
-    .map((cause) => ({ ...cause, rows: cause.rows.filter((row) => kept.has(row)), target: only(cause.example) }))
-    .filter((cause) => cause.rows.length);
+  const only = (row) => ({ ...NO_FILTERS, view: "cases", open: caseKey(row) });
+  const groups = causeGroups(rows).filter((group) => !group.known);
   // A missing case has no row in this run: only its id and flow can be filtered on.
   const matches = ([row, id, flow]) =>
     row >= 0 ? kept.has(row) : (view.flow ?? flow) === flow && id.toLowerCase().includes((view.q ?? "").toLowerCase());
@@ -94,7 +130,7 @@ function diffView(rows, view) {
     if (!changes.length) return null;
     const [shown, controls] = view.kind ? paged(changes, view) : [changes.slice(0, FIRST_CHANGES)];
     const lines = shown.map(([row, id, ...rest]) =>
-      el("tr", {}, cell("text", row >= 0 ? link(only(row), id) : id), rest.map((text) => cell("", text))));
+      el("tr", { className: "card" }, cell("text", row >= 0 ? link(only(row), id) : id), rest.map((text) => cell("", text))));
     return section(kind.name, [kind.regression && mark("new", ""), `${kind.title}: ${plural(changes.length, "case")}`],
       table(["Case", "Flow", "Baseline", "This run"], lines), controls,
       view.kind ? quiet(link({ kind: "" }, "Back to every kind of change"))

@@ -7,10 +7,11 @@ const total = columns.case.rows.length;
 const failing = new Set(data.failing);
 const value = (name, row) => columns[name].values[columns[name].rows[row]];
 const command = (row) => value("command", row).join(value("case", row));
+const explain = (row) => value("explain", row).join(value("case", row));
 const leftInFloat = (row) => value("verdict", row).endsWith("(in float)");
 
 const MARKS = {
-  new: ["✗", "new failure"],
+  new: ["✗", "new failure, or worse than the baseline"],
   known: ["✗ known", "known failure"],
   pass: ["✓", "ran on the backend, and is right"],
   emulator: ["emu", "right on an emulator"],
@@ -40,7 +41,7 @@ function markOf(row, operator) {
 }
 
 // The view lives in the address, so that a link keeps it.
-const FILTERS = ["q", "flow", "op", "tag", "verdict", "status", "evidence", "cause"];
+const FILTERS = ["q", "flow", "op", "tag", "without", "verdict", "status", "evidence", "cause"];
 const state = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
 function href(changes) {
@@ -55,10 +56,21 @@ function rowTest(name, accept) {
   return (row) => accepted[rows[row]];
 }
 
-const searchable = ["case", "flow", "about", "tags", "message", "culprit", "unchecked"].map((name) => ({
-  name,
-  texts: columns[name].values.map((v) => String(v).toLowerCase()),
-}));
+// All the text that a case's line or its details show.
+const SEARCHED = ["case", "flow", "verdict", "stage", "evidence", "about", "tags", "message", "culprit", "unchecked", "known",
+  "fault", "issue", "owner", "worst", "traceback", "log", "cpuOps", "eagerOps", "losses", "suiteFault"];
+const lowerCase = new Map();
+
+function searchTest(word) {
+  const tests = SEARCHED.map((name) => {
+    if (!lowerCase.has(name)) lowerCase.set(name, columns[name].values.map((v) => String(v).toLowerCase()));
+    return rowTest(name, (_, index) => lowerCase.get(name)[index].includes(word));
+  });
+  const causes = data.causes.map(({ title, verdict, stage, fault }) => `${title} ${verdict} at ${stage} ${fault}`.toLowerCase().includes(word));
+  return (row) => causes[numbers.cause[row]] || tests.some((test) => test(row));
+}
+
+const excluded = (view) => (view.without ?? "").split(",").filter(Boolean);
 
 function filteredRows(view) {
   const tests = [];
@@ -69,11 +81,9 @@ function filteredRows(view) {
   else if (view.status) tests.push(rowTest("status", (v) => v === view.status));
   if (view.op) tests.push(rowTest("about", (v) => v.includes(view.op)));
   if (view.tag) tests.push(rowTest("tags", (v) => v.includes(view.tag)));
+  for (const tag of excluded(view)) tests.push(rowTest("tags", (v) => !v.includes(tag)));
   if (view.cause) tests.push((row) => numbers.cause[row] === Number(view.cause));
-  for (const word of (view.q ?? "").toLowerCase().split(/\s+/).filter(Boolean)) {
-    const anywhere = searchable.map(({ name, texts }) => rowTest(name, (_, index) => texts[index].includes(word)));
-    tests.push((row) => anywhere.some((test) => test(row)));
-  }
+  tests.push(...(view.q ?? "").toLowerCase().split(/\s+/).filter(Boolean).map(searchTest));
   const rows = [];
   for (let row = 0; row < total; row++) if (tests.every((test) => test(row))) rows.push(row);
   return rows;
@@ -101,6 +111,8 @@ const integer = (n) => formatter.format(n);
 const plural = (n, noun) => `${integer(n)} ${noun}${n === 1 ? "" : "s"}`;
 const figure = (n) => (n === null ? "" : n !== 0 && (Math.abs(n) < 1e-3 || Math.abs(n) >= 1e5) ? n.toExponential(1) : String(Number(n.toPrecision(3))));
 const link = (changes, ...children) => el("a", { href: href(changes) }, children);
+// A link with an id gets the focus back when the page is drawn again.
+const steadyLink = (id, ...rest) => Object.assign(link(...rest), { id });
 const cell = (className, ...children) => el("td", { className }, children);
 const quiet = (...children) => el("p", { className: "quiet" }, children);
 const section = (id, title, ...children) => el("section", { id }, el("h2", {}, title), children);
@@ -113,9 +125,9 @@ function table(headings, rows) {
 
 const numberHeading = (...children) => el("th", { className: "number" }, children);
 
-function copyButton(text) {
+function copyButton(text, label = "Copy command") {
   if (!text) return null;
-  const button = el("button", { type: "button", title: text }, "Copy command");
+  const button = el("button", { type: "button", title: text }, label);
   button.onclick = async () => {
     try {
       await navigator.clipboard.writeText(text);

@@ -1,26 +1,31 @@
 // The first view: causes, then each flow's verdicts, delegation and accuracy, then operator x flow.
 
 const FIRST_CAUSES = 6;
+const MOST_CAUSES = 30;
 const SNR_STEP = 5;
 const SNR_BINS = 34; // 0 to 160 dB, a gap, and one for exact results
 const EXACT_DB = 300;
 
 function overview(rows, view) {
   const byFlow = [...groupBy(rows, (row) => value("flow", row))].sort(([a], [b]) => (a < b ? -1 : 1));
-  return [causesSection(rows, view), flowsSection(byFlow), matrixSection(byFlow, view)];
+  return [causesSection(rows, view), flowsSection(byFlow, view), matrixSection(byFlow, view)];
+}
+
+function causeGroups(rows) {
+  return [...groupBy(rows.filter((row) => numbers.cause[row] >= 0), (row) => numbers.cause[row])]
+    .map(([index, members]) => ({ ...data.causes[index], rows: members, target: { view: "cases", cause: index } }))
+    .sort((a, b) => a.known - b.known || b.rows.length - a.rows.length);
 }
 
 function causesSection(rows, view) {
-  const groups = [...groupBy(rows.filter((row) => numbers.cause[row] >= 0), (row) => numbers.cause[row])]
-    .map(([index, members]) => ({ ...data.causes[index], rows: members, target: { view: "cases", cause: index } }))
-    .sort((a, b) => a.known - b.known || b.rows.length - a.rows.length);
+  const groups = causeGroups(rows);
   const tally = (known, noun) => {
     const own = groups.filter((group) => group.known === known);
     const cases = own.reduce((sum, group) => sum + group.rows.length, 0);
     return cases ? `${plural(cases, noun)} from ${plural(own.length, "cause")}` : `No ${noun}s`;
   };
   const others = [
-    ["lost", "lost delegation, quantization or execution", (row) => value("status", row) === "lost"],
+    ["lost", "worse than the baseline without failing", (row) => value("status", row) === "lost"],
     ["fixed", "fixed since the baseline", (row) => value("status", row) === "fixed"],
     ["partly", "only partly checked", (row) => numbers.partlyChecked[row]],
   ].map(([status, words, test]) => {
@@ -32,11 +37,11 @@ function causesSection(rows, view) {
 
 function causeTable(groups, view) {
   if (!groups.length) return null;
-  const shown = view.causes ? groups : groups.slice(0, FIRST_CAUSES);
+  const shown = view.causes ? groups : groups.slice(0, Math.max(FIRST_CAUSES, Math.min(MOST_CAUSES, groups.filter((group) => !group.known).length)));
   const lines = shown.map((group) => {
     const flows = [...new Set(group.rows.map((row) => value("flow", row)))].sort();
     const example = group.rows.includes(group.example) ? group.example : group.rows[0];
-    return el("tr", {},
+    return el("tr", { className: "card" },
       cell("number", integer(group.rows.length)),
       cell("tight", mark(group.known ? "known" : "new", group.verdict), group.stage && `at ${group.stage}`),
       cell("tight", group.fault),
@@ -46,7 +51,8 @@ function causeTable(groups, view) {
   });
   return [
     table([numberHeading("Cases"), "Verdict", "Whose fault", "Cause", "Flows", ""], lines),
-    shown.length < groups.length && el("p", {}, link({ causes: "all" }, `Show all ${groups.length} causes`)),
+    shown.length < groups.length && el("p", {}, steadyLink("more-causes", { causes: "all" }, `Show all ${groups.length} causes`)),
+    view.causes && el("p", {}, steadyLink("more-causes", { causes: "" }, "Show fewer causes")),
   ];
 }
 
@@ -59,14 +65,14 @@ function marks(rows, operator) {
   ];
 }
 
-function flowsSection(byFlow) {
+function flowsSection(byFlow, view) {
   const legend = el("div", { className: "legend" }, Object.entries(MARKS).map(([name, [, words]]) => el("span", {}, mark(name, ""), words)));
   const ticks = el("div", { className: "ticks" }, ["≤0", "40", "80", "120", "exact"].map((tick) => el("span", {}, tick)));
   const lines = byFlow.map(([flow, rows]) => {
     const evidence = [...new Set(rows.map((row) => value("evidence", row)))].filter((kind) => kind !== "none");
     return el("tr", {},
       cell("", link({ view: "cases", flow }, flow)),
-      cell("", marks(rows)),
+      cell("", marks(rows, view.op)),
       cell("small", evidence.sort().join(", ") || "none"),
       cell("small", delegationPlot(rows)),
       cell("", accuracyPlot(rows)));
@@ -123,7 +129,7 @@ function matrixSection(byFlow, view) {
       el("th", { scope: "row" }, link({ view: "cases", op: operator }, operator)),
       byFlow.map(([flow]) => cell("", cells.has(flow) && link({ view: "cases", op: operator, flow }, marks(cells.get(flow), operator))))));
   const breakable = (flow) => flow.split(/(?<=_)/).map((part) => [part, el("wbr", {})]);
-  const order = view.order ? link({ order: "" }, "sort worst first") : link({ order: "name" }, "sort by name");
+  const order = steadyLink("order", { order: view.order ? "" : "name" }, view.order ? "sort worst first" : "sort by name");
   return section("matrix", [`${plural(operators.size, "operator")} `, el("span", { className: "small" }, order)],
     el("div", { className: "scroll" }, table(["Operator", ...byFlow.map(([flow]) => breakable(flow))], lines)));
 }

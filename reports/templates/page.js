@@ -1,7 +1,7 @@
 // Wires the filters and the address to the views.
 
 const NO_FILTERS = Object.fromEntries(FILTERS.map((name) => [name, ""]));
-const STATUS = { new: "new failures", known: "known failures", lost: "lost since the baseline", fixed: "fixed", partly: "partly checked" };
+const STATUS = { new: "new failures", known: "known failures", lost: "worse, not failing", fixed: "fixed", partly: "partly checked" };
 const form = document.getElementById("filters");
 const byId = (id) => document.getElementById(id);
 
@@ -11,6 +11,7 @@ function fillFilters() {
     flow: ["All flows", distinct("flow")],
     op: ["All operators", distinct("about")],
     tag: ["All tags", distinct("tags")],
+    without: ["Exclude a tag", distinct("tags")],
     verdict: ["All verdicts", data.verdicts.filter((verdict) => columns.verdict.values.includes(verdict))],
     status: ["Any status", Object.keys(STATUS)],
     evidence: ["Any evidence", distinct("evidence")],
@@ -21,35 +22,78 @@ function fillFilters() {
   }
 }
 
+// The filters that no control shows, each with a link that removes it.
+function chips(view) {
+  const chip = (changes, text) => Object.assign(link(changes, `${text} ✕`), { className: "chip", title: "Remove this filter" });
+  const cause = data.causes[view.cause];
+  return [
+    ...(cause ? [chip({ cause: "" }, `Cause: ${cause.title}`)] : []),
+    ...excluded(view).map((tag) => chip({ without: excluded(view).filter((other) => other !== tag).join() }, `Without ${tag}`)),
+  ];
+}
+
 function render() {
   const view = state();
   const views = { cases: casesView, run: () => [], ...(data.diff && { diff: diffView }) };
   const name = Object.hasOwn(views, view.view) ? view.view : "";
+  if (name !== "cases") delete view.cause; // a cause narrows only the list of its cases
   const rows = filteredRows(view);
+  const focused = document.activeElement?.id;
 
-  for (const control of form.elements) control.value = view[control.name] ?? "";
+  for (const control of form.elements) control.value = (control.name !== "without" && view[control.name]) || "";
   for (const tab of document.querySelectorAll("nav a")) {
-    tab.href = href({ view: tab.dataset.view, kind: "" });
+    tab.href = href({ view: tab.dataset.view, kind: "", cause: "" });
     tab.ariaCurrent = tab.dataset.view === name ? "page" : null;
   }
+  byId("chips").replaceChildren(...chips(view));
   byId("shown").textContent = (rows.length < total ? `${integer(rows.length)} of ` : "") + plural(total, "result");
   byId("clear").href = href(NO_FILTERS);
   byId("clear").hidden = !FILTERS.some((filter) => view[filter]);
   byId("run").hidden = name !== "run";
   if (data.diff) byId("setup").hidden = name !== "diff";
   byId("view").replaceChildren(el("div", {}, (views[name] ?? overview)(rows, view)));
+  if (focused) byId(focused)?.focus({ preventScroll: true });
 }
 
+// Each entry of the history keeps its own place, since the browser would restore that before the view is drawn.
+const keepPlace = () => history.replaceState({ top: scrollY, focused: document.activeElement?.id }, "");
+
+function goTo(address, replace = false) {
+  const [before, turnsPage] = [state(), ["previous", "next"].includes(document.activeElement?.id)];
+  keepPlace();
+  history[replace ? "replaceState" : "pushState"](null, "", address);
+  render();
+  if (turnsPage || before.view !== state().view) showOpenCase();
+}
+
+function showOpenCase() {
+  const line = document.querySelector("tr.open");
+  if (!line) return scrollTo(0, 0);
+  line.scrollIntoView({ block: "center" });
+  line.querySelector("a").focus({ preventScroll: true });
+}
+
+function restore() {
+  render();
+  if (!history.state) return showOpenCase();
+  scrollTo(0, history.state.top);
+  if (history.state.focused) byId(history.state.focused)?.focus({ preventScroll: true });
+}
+
+history.scrollRestoration = "manual";
 form.addEventListener("submit", (event) => event.preventDefault());
 form.addEventListener("input", ({ target }) => {
+  const chosen = target.name === "without" ? [...new Set([...excluded(state()), target.value])].join() : target.value;
   // Typing replaces the address, so that Back does not undo it a letter at a time.
-  history[target.name === "q" ? "replaceState" : "pushState"](null, "", href({ [target.name]: target.value }));
-  render();
+  goTo(href({ [target.name]: chosen }), target.name === "q");
 });
-addEventListener("hashchange", ({ oldURL }) => {
-  const before = Object.fromEntries(new URLSearchParams(new URL(oldURL).hash.slice(1)));
-  render();
-  if (before.view !== state().view || before.page !== state().page) scrollTo(0, 0);
+addEventListener("click", (event) => {
+  const address = event.target.closest("a")?.getAttribute("href");
+  if (!address?.startsWith("#") || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  goTo(address);
 });
+addEventListener("popstate", restore);
+addEventListener("pagehide", keepPlace);
 fillFilters();
-render();
+restore();

@@ -1,6 +1,7 @@
 """The `etsuite` command."""
 
 import sys
+from typing import Any
 
 import typer
 
@@ -21,7 +22,19 @@ def run(context: typer.Context) -> None:
     """Run the built-in cases under pytest, from any folder. Takes --flow and every other pytest argument."""
     import pytest
 
-    raise typer.Exit(int(pytest.main(["--et-builtin", *with_equals_signs(context.args)])))
+    from etsuite.plugin.options import help_text
+
+    if {"-h", "--help"} & set(context.args):
+        typer.echo(help_text())
+        raise typer.Exit
+    raise typer.Exit(int(pytest.main(["--et-builtin", *with_equals_signs(context.args)], plugins=[_OwnUsage()])))
+
+
+class _OwnUsage:
+    """A wrong flag would otherwise get the usage of "pytest.main()"."""
+
+    def pytest_addoption(self, parser: Any) -> None:
+        parser.prog = "etsuite run"
 
 
 for _command in (flows.flows, doctor.doctor, check.check, explain.explain, fuzz.fuzz, faults.faults, coverage.coverage):

@@ -48,7 +48,7 @@ def check(
     ] = None,
 ) -> None:
     """Give the verdict on your own model. FUNCTION() returns (module, inputs), and maybe kwargs and dynamic_shapes."""
-    from etsuite.plugin.failure_text import explain_command
+    from etsuite.plugin.failure_text import can_be_explained, explain_command
 
     given = {"reference": reference, "data": data, "draws": draws, "seed": seed, "timeout": timeout}
     options = [f"--{name}={value}" for name, value in given.items() if value] + (["--stock"] if stock else [])
@@ -76,11 +76,12 @@ def check(
             progress.stage_started("starting")
             result = catalogue.label(pool.run(Job(case, chosen, seed, stages), listener=progress))
             result.command = shlex.join(["etsuite", "check", target, "--flow", known.spec_of(chosen), *options])
+            explain = "" if reference else explain_command(target, known.spec_of(chosen), seed)
+            result.explain_command = explain if can_be_explained(result) else ""
             results.append(result)
             if writer:
                 writer.add(result)
             if not as_json:
-                explain = "" if reference else explain_command(target, known.spec_of(chosen), seed)
                 typer.echo(_report(result, tb, explain))
         for warning in sorted(pool.warnings):
             typer.echo(printable(warning), err=True)
@@ -114,11 +115,11 @@ def _begin_run(folder: Path, case: Case, flows: Sequence[TestFlow], seed: int) -
 
 
 def _finish_run(writer: RunWriter, pool: Pool, seconds: float) -> None:
-    from etsuite.reports.tables import write_tables
+    from etsuite.reports.page import write_reports
 
     info = writer.info
     info.seconds, info.shortcuts, info.warnings = round(seconds, 2), sorted(pool.shortcuts), sorted(pool.warnings)
-    write_tables(writer.finish())
+    write_reports(writer.finish())
     typer.echo(printable(f"Results and tables: {writer.folder}"), err=True)
 
 

@@ -85,19 +85,20 @@ def merge(
     """Join the shards and flows of one night into one run."""
     from etsuite.reach.store import copy_parts
     from etsuite.reports.documents import summary_json
-    from etsuite.reports.files import TABLE_FILES, refuse_run_file
+    from etsuite.reports.files import PAGE_FILE, TABLE_FILES, refuse_run_file
     from etsuite.reports.merge import merge_runs
+    from etsuite.reports.page import write_reports
     from etsuite.reports.store import save_run
-    from etsuite.reports.tables import terminal_summary, write_tables
+    from etsuite.reports.tables import terminal_summary
 
     merged = merge_runs([_load(folder, lean=False) for folder in runs], out, allow_missing)
     _warn(merged.warnings)
-    for name in TABLE_FILES:
+    for name in (*TABLE_FILES, PAGE_FILE):
         if (out / name).is_symlink():
             refuse_run_file(out / name)
     save_run(merged)
     copy_parts(runs, out)
-    write_tables(merged)
+    write_reports(merged)
     if as_json:
         _print_json(summary_json(merged))
     else:
@@ -181,9 +182,13 @@ def expect(
 ) -> None:
     """Write or update expectations from runs. Keeps your comments and reasons."""
     from etsuite.reports.expect import record_expectations
+    from etsuite.reports.faults import load_catalogue
     from etsuite.reports.layout import Table
 
-    updates = record_expectations([_load(folder) for folder in runs], out, prune)
+    catalogue, loaded = load_catalogue(), [_load(folder, lean=False) for folder in runs]
+    for result in (result for run in loaded for result in run.results):
+        catalogue.label(result)  # which may have grown since the run
+    updates = record_expectations(loaded, out, prune)
     files = Table(
         ["file", "added", "changed", "unchanged", "pruned"],
         [[str(update.path), update.added, update.changed, update.unchanged, update.pruned] for update in updates],

@@ -107,6 +107,7 @@ class TestFlow:
     requires: Sequence[Requirement] = ()
     env: Callable[[], Mapping[str, str]] = dict
     tools: Callable[[], Mapping[str, str]] = dict
+    processor: Callable[[], str] = str  # names what of this machine's processor decides the flow's numbers
     log_patterns: LogPatterns = field(default_factory=LogPatterns)
     recipe: Callable[[TestFlow], str] | None = None
     dialect: Callable[[], Any] | None = None  # makes an etsuite.explain.dialect.Dialect

@@ -184,6 +184,8 @@ def unmet_requirements(flow: TestFlow) -> list[Requirement]:
     with users_code(f"a requirement of the flow {flow.name} could not be checked"):
         missing = flow.missing()
     if all(requirement.to_run_only for requirement in missing):
+        with users_code(f"processor= of the flow {flow.name} failed"):
+            flow.processor()
         for name, function in (("env", flow.env), ("tools", flow.tools)):
             with users_code(f"{name}= of the flow {flow.name} failed"):
                 value = function()

@@ -24,9 +24,9 @@ class Job:
 
     def blank_result(self) -> Result:
         about = list(dict.fromkeys(short_op(op) for op in self.case.ops))
-        return Result(
-            case=self.case.id, flow=self.flow.name, verdict="not_run", about=about, tags=sorted(self.case.tags)
-        )
+        result = Result(case=self.case.id, flow=self.flow.name, verdict="not_run", about=about)
+        result.tags, result.processor = sorted(self.case.tags), self.flow.processor()
+        return result
 
 
 class Listener:

@@ -20,7 +20,7 @@ from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import Registry
 from etsuite.pipeline.evidence import causes
 from etsuite.pipeline.job import DEFAULT_STAGES, Job, StageList
-from etsuite.plugin.failure_text import explain_command
+from etsuite.plugin.failure_text import can_be_explained, explain_command
 from etsuite.plugin.messages import Finished, Message, Shared, TestEnded, TestStarted, call_id
 from etsuite.plugin.options import runs_tests
 from etsuite.plugin.patches import unseen_by_workers
@@ -174,6 +174,8 @@ class Executor:
 
     def _record(self, item: pytest.Item, result: Result, reached: "Reached | None" = None) -> Result:
         result.command = self._command(item)
+        if can_be_explained(result):
+            result.explain_command = item.stash[SLOT].explain_command
         self._catalogue.label(result)
         item.stash[SLOT].results.append(result)
         self._send(Finished(result, sorted(self._pool.shortcuts), sorted(self._pool.warnings), reached))

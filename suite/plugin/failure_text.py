@@ -6,7 +6,7 @@ import sysconfig
 from pathlib import Path
 
 from etsuite.pipeline.evidence import is_etsuite_file, package_path
-from etsuite.reports.record import Result
+from etsuite.reports.record import FAILING, Result
 from etsuite.reports.text import clip, count, describe, printable
 
 _SHORT_FRAMES = 8
@@ -22,9 +22,14 @@ def explain_command(target: str, flow: str, seed: int) -> str:
     return shlex.join(["etsuite", "explain", target, "--flow", flow, *([f"--seed={seed}"] if seed else [])])
 
 
+def can_be_explained(result: Result) -> bool:
+    went_wrong = result.verdict in FAILING or bool(result.losses)
+    return went_wrong and not (result.verdict == "invalid" or result.suite_fault or result.lost_execution)
+
+
 def failure_text(result: Result, style: str, explain: str = "") -> str:
     text = describe(result, _traceback(result, style))
-    if explain and not (result.verdict == "invalid" or result.suite_fault or result.lost_execution):
+    if explain and can_be_explained(result):
         text += f"\n  find the cause: {printable(explain)}"
     return text
 

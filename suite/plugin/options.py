@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+from types import SimpleNamespace
 from typing import Any
 
 
@@ -35,7 +36,7 @@ def add_options(group: Any) -> None:
     def switch(flag: str, text: str) -> None:
         group.addoption(flag, action="store_true", help=text)
 
-    flows = "the flows to test: names, globs, FILE.py:NAME or upstream:NAME; repeatable"
+    flows = "the flows to test: names, globs, NAME+OPTION=VALUE, FILE.py:NAME, recipe:NAME or upstream:NAME; repeatable"
     option("--flow", "NAME[,NAME...]", flows, dest="et_flow", action="append")
     option("--et-tier", "smoke|full", "default: smoke", choices=("smoke", "full"), type=str.lower)
     option("--et-op", "NAME", "every case about this ATen operator, in any tier; repeatable", action="append")
@@ -63,3 +64,16 @@ def add_options(group: Any) -> None:
     switch("--et-keep-artifacts", "save each program, its inputs and its expected outputs in the run's folder")
     option("--et-calibration-data", "DIR", "your own calibration inputs for the pretrained models")
     option("--et-evaluation-data", "DIR", "your own evaluation inputs for the pretrained models")
+
+
+def help_text() -> str:
+    """For `etsuite run --help`. pytest's own help would bury these flags among a hundred others."""
+    parser = argparse.ArgumentParser(
+        "etsuite run",
+        usage="%(prog)s --flow NAME [FLAG...]",
+        description="Run the built-in cases under pytest, from any folder.",
+        epilog="It also takes pytest's flags, such as -k, -m, -n, -x and -v. `pytest --help` lists them.",
+        add_help=False,
+    )
+    add_options(SimpleNamespace(addoption=parser.add_argument))
+    return parser.format_help()

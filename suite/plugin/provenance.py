@@ -6,7 +6,7 @@ import importlib.metadata
 import os
 import platform
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -16,12 +16,13 @@ from etsuite.flow.definition import TestFlow
 from etsuite.reports.record import RunInfo
 
 
-def new_run(command: str, seed: int, flows: Iterable[TestFlow]) -> RunInfo:
+def new_run(command: str, seed: int, flows: Sequence[TestFlow]) -> RunInfo:
     return RunInfo(
         started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         seed=seed,
         command=command,
         host=host(),
+        backend_tools=backend_tools(flows),
         non_delegating=[flow.name for flow in flows if not flow.is_delegated],
     )
 
@@ -44,10 +45,20 @@ def _processor() -> str:
     return platform.processor()
 
 
+def _providers() -> set[str]:
+    return {entry.dist.name for entry in importlib.metadata.entry_points(group="etsuite.flows") if entry.dist}
+
+
+def backend_tools(flows: Iterable[TestFlow]) -> list[str]:
+    """The packages that provide flows, those of ExecuTorch's extras, and the flows' own tools."""
+    needs = map(Requirement, importlib.metadata.requires("executorch") or ())
+    names = _providers() | {need.name for need in needs if "extra" in str(need.marker)}
+    return sorted({*map(canonicalize_name, names), *(name for flow in flows for name in flow.tools())})
+
+
 def packages(flows: Iterable[TestFlow]) -> dict[str, str]:
     """ExecuTorch and whatever provides flows, with all that they can depend on, and the flows' own tools."""
-    providers = {entry.dist.name for entry in importlib.metadata.entry_points(group="etsuite.flows") if entry.dist}
-    names = {"executorch", *providers}
+    names = {"executorch", *_providers()}
     for name in list(names):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             names.update(Requirement(line).name for line in importlib.metadata.requires(name) or ())

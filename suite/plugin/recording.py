@@ -21,6 +21,7 @@ from etsuite.plugin.options import runs_tests
 from etsuite.plugin.run_folder import RunFolder
 from etsuite.plugin.versions import version_notes
 from etsuite.reports.expectations import Baseline, load_baseline
+from etsuite.reports.files import PAGE_FILE
 from etsuite.reports.record import ReportError, Result
 from etsuite.reports.store import Run, RunWriter, load_run
 from etsuite.reports.text import printable
@@ -192,9 +193,9 @@ class Recorder:
                 unreached = call_id(case, len(_stored_calls(writer, (flow, case))) + 1)
                 writer.add(Result(case=unreached, flow=flow, verdict="not_run", message="the test was cut short"))
             self._run = writer.finish(interrupted=from_outside or self._collection_failed)
-        from etsuite.reports.tables import write_tables
+        from etsuite.reports.page import write_reports
 
-        write_tables(self._run)
+        write_reports(self._run)
         self._remember_durations(self._run)
 
     def _exit_status(self, status: int) -> int:
@@ -222,7 +223,8 @@ class Recorder:
             terminalreporter.write_sep("=", "etsuite")
             width = shutil.get_terminal_size((120, 24)).columns
             terminalreporter.write_line(terminal_summary(self._run, width, self._config.option.verbose > 0))
-            terminalreporter.write_line(f"\nResults and tables: {printable(str(self._run.folder))}")
+            terminalreporter.write_line(f"Results and tables: {printable(str(self._run.folder))}")
+            terminalreporter.write_line(f"Report: {printable(str(self._run.folder / PAGE_FILE))}")
 
     def pytest_unconfigure(self) -> None:
         errors = [self._refusal] if self._refusal else []

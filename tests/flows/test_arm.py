@@ -1,3 +1,4 @@
+import dataclasses
 import sys
 import time
 from functools import partial
@@ -6,6 +7,7 @@ import pytest
 import torch
 
 from etsuite.flows.arm import arm_flow, corstone, ethos_u_flow, specs
+from etsuite.flows.arm.runner import ArmRunner
 from etsuite.oracle.replay import op_name
 from etsuite.pipeline.job import DEFAULT_STAGES
 from etsuite.reports.causes import whose_fault
@@ -44,6 +46,30 @@ def test_sram_and_flash_follow_the_memory_mode(run):
     assert only["vela_sram_bytes"] >= 64 * 16 + 4 * 64  # the weights and the input
     assert dedicated["vela_dram_bytes"] >= 4 * 64
     assert "vela_dram_bytes" not in shared
+
+
+def test_16_bit_activations_are_held_to_16_bits(run, registry):
+    class Rounding(ArmRunner):
+        def run(self, trial, samples):
+            rows = super().run(trial, samples)
+            step = float(rows[0][0].abs().max()) / 128
+            return [[(value / step).round() * step for value in row] for row in rows]
+
+    flow = registry.flows["arm_tosa_int_a16w8"]
+    result = run(flow, "add")
+    assert (result.verdict, result.snr_db > 70) == ("pass", True), result.message
+    assert run(dataclasses.replace(flow, runner=Rounding()), "add").verdict == "mismatch"
+
+
+def test_u65_keeps_its_activations_in_dram(run):
+    result = run("arm_ethos_u65", "conv")
+    assert (result.verdict, result.metrics["vela_dram_bytes"] > 0) == ("pass", True)
+
+
+def test_a_quantizer_of_ones_own_is_used(run):
+    own = partial(specs.quantizer, partial(specs.tosa, "TOSA-1.0+INT"), False, False)
+    result = run(tosa_int(quantizer=own), "conv", probe=per_channel_weights)
+    assert (result.verdict, result.metrics["per_channel"]) == ("pass", 0)
 
 
 def test_a_model_that_is_too_large_for_the_board_does_not_pass(run):

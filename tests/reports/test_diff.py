@@ -81,3 +81,17 @@ def test_a_case_known_to_be_flaky_neither_regresses_nor_is_fixed(result, store):
     old = store([result("a", "crash", **known), result("b"), result("c", "crash", **known)])
     new = store([result("a", "mismatch", **known), result("b", "crash", **known), result("c")])
     assert diff_runs(old, new).conclusion == "Nothing regressed."
+
+
+def test_only_the_packages_that_matter_are_listed_unless_verbose(result, store, cli):
+    old, new = (
+        store(
+            [result("a")],
+            packages=dict.fromkeys(["executorch", "npu-sdk", "jinja2"], version),
+            backend_tools=["npu-sdk"],
+        )
+        for version in ("1.5.1", "1.6.0")
+    )
+    brief, whole = (cli("diff", old.folder, new.folder, *flags).stdout for flags in ([], ["-v"]))
+    assert ["npu-sdk", "1.5.1", "1.6.0"] in [line.split() for line in brief.splitlines()]
+    assert ("jinja2" in brief, "1 other difference" in brief, "jinja2" in whole) == (False, True, True)

@@ -110,7 +110,8 @@ def test_a_fix_in_one_version_leaves_the_other_alone(result, store, file):
     assert '"gelu[a]",  # the worst one' in file.read_text()
 
 
-def test_an_entry_that_is_wholly_fixed_goes_and_is_reported(result, store, file, cli):
+def test_an_entry_that_is_wholly_fixed_goes_and_is_reported(result, store, file, cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "300")
     file.write_text(BY_HAND)
     printed = cli("expect", store([result("gelu[a]"), result("gelu[b]")], "1.5.1").folder, "--out", file).stdout
     removed, unmatched = printed.split("Entries removed")[1].split("match nothing")

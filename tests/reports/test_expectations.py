@@ -1,7 +1,7 @@
 import pytest
 
 from etsuite.reports.expectations import load_baseline
-from etsuite.reports.record import ReportError
+from etsuite.reports.record import Culprit, ReportError
 
 
 def entry(verdict="mismatch", stage="compare", versions=None, case="add[1x2]"):
@@ -81,7 +81,7 @@ def test_a_file_from_a_windows_editor_is_fine(baseline, result):
 def test_a_run_is_the_next_ones_baseline(store, result):
     run = store([result("a", "error", message="no kernel\ndetails"), result("b", "not_run")])
     known = load_baseline([run.folder], "1.6.0")
-    assert known.apply(result("a", "error")).known == "no kernel"
+    assert known.apply(result("a", "error", message="no kernel")).known == "no kernel"
     assert known.apply(result("b", "not_run")).fails_run
 
 
@@ -115,3 +115,87 @@ def test_a_missing_file_is_named(tmp_path):
 def test_a_flaky_case_needs_no_stage_and_is_not_fixed_by_a_pass(baseline, result):
     judged = baseline(entry("flaky").replace('stage = "compare"\n', "")).apply(result("add[1x2]"))
     assert (judged.fails_run, judged.fixed) == (False, False)
+
+
+def held(tmp_path, text, *results, **options):
+    (path := tmp_path / "own.toml").write_text(text)
+    baseline = load_baseline([path], "1.6.0", **options)
+    return [baseline.apply(result) for result in results]
+
+
+GLOBS = """
+[[expect]]
+flow = "NP*"
+verdict = "error"
+stage = "lower"
+message = "empty tensor"
+issue = "https://example.org/7"
+owner = "npu-team"
+cases = ["*[empty*]"]
+
+[[expect]]
+flow = "npu"
+verdict = "pass"
+cases = ["mul[empty_dim0]"]
+"""
+
+
+def test_a_glob_excuses_its_own_error_and_yields_to_an_id(tmp_path, result):
+    listed, other, named, passing, unlisted = held(
+        tmp_path,
+        GLOBS,
+        result("add[empty_dim1]", "error", message="no empty tensor is allowed"),
+        result("add[empty_dim0]", "error", message="KeyError: 3"),
+        result("mul[empty_dim0]", "error", message="empty tensor"),
+        result("sub[empty]"),
+        result("add[e]", "error", message="empty tensor"),
+    )
+    assert (listed.fails_run, listed.issue, listed.owner) == (False, "https://example.org/7", "npu-team")
+    assert (other.fails_run, other.baseline_message, named.fails_run) == (True, "empty tensor", True)
+    assert (passing.fixed, unlisted.unrecorded, other.unrecorded) == (False, True, False)
+
+
+def test_expect_keeps_a_glob_and_adds_only_what_it_does_not_cover(tmp_path, result, store, cli):
+    (path := tmp_path / "own.toml").write_text(GLOBS)
+    run = [result("add[empty]", "error", message="empty tensor"), result("mul[empty_dim0]"), result("sub[empty]")]
+    assert "match nothing" not in cli("expect", store(run).folder, "--out", path, "--prune").stdout
+    text = path.read_text()
+    assert GLOBS.split("\n\n")[0].strip() in text and ("add[empty]" in text, "sub[empty]" in text) == (False, True)
+
+
+@pytest.mark.parametrize("kind", ["run", "file", "older file"])
+def test_a_known_error_excuses_no_other_at_its_stage(tmp_path, result, store, cli, kind):
+    def error(message, place="FoldPass", line=3):
+        return result("add[a]", "error", message=message, culprit=Culprit(place, "npu/fold.py", line, False))
+
+    path = store([error("IndexError: 7 is out of range")]).folder
+    if kind != "run":
+        if kind == "older file":
+            older = (
+                '[[expect]]\nflow = "npu"\nverdict = "error"\nstage = "lower"\nreason = "mine"\ncases = ["add[a]"]\n'
+            )
+            assert not held(tmp_path, older, error("anything"))[0].fails_run
+        cli("expect", path, "--out", path := tmp_path / "own.toml")
+        assert ("mine" in path.read_text()) == (kind == "older file")
+    later = [
+        error("IndexError: 9 is out of range", line=5),
+        error("KeyError"),
+        error("IndexError: 7 is out of range", "X"),
+    ]
+    assert [load_baseline([path], "1.6.0").apply(one).fails_run for one in later] == [False, True, True]
+
+
+def test_a_flow_with_options_has_the_shipped_expectations_of_the_plain_one(tmp_path, result):
+    text = '[[expect]]\nflow = "npu"\nverdict = "crash"\nstage = "lower"\ncases = ["add[a]"]\n'
+    crash = result("add[a]", "crash", flow="npu+macs=64")
+    assert [held(tmp_path, text, crash, given_by_user=given)[0].expected for given in (False, True)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "processor", "red"), [("mismatch", "old", False), ("mismatch", "new", True), ("crash", "old", True)]
+)
+def test_only_numbers_on_another_processor_are_excused(result, store, cli, verdict, processor, red):
+    before = store([result("add[a]", processor="new", snr_db=40), result("add[b]", processor="new", snr_db=40)])
+    after = [result("add[a]", verdict, processor=processor), result("add[b]", processor="old", snr_db=20)]
+    assert load_baseline([before.folder], "1.6.0").apply(after[0]).fails_run == red
+    assert cli("diff", before.folder, store(after).folder).exit_code == red

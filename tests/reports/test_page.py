@@ -151,3 +151,78 @@ def test_hostile_text_stays_text_in_every_view(open_report, result, store, hosti
         expect(page.locator("nav [aria-current]")).to_have_text(view)
         assert printable(text) in page.locator("main").inner_text()
         assert page.evaluate("[window.hacked ?? 0, document.images.length, document.scripts.length]") == [0, 0, 2]
+
+
+def test_a_baseline_decides_what_is_new_on_the_first_screen(open_report, result, store):
+    stale = {"expected": True, "baseline": "mismatch", "baseline_stage": "compare"}
+    run = store(
+        [result("add[a]", "mismatch", **stale), result("add[b]", "mismatch", **stale), result("pad[a]", "error")],
+        "1.5.1",
+    )
+    old = store([result("add[a]"), result("add[b]"), result("pad[a]", "error")])
+    page = open_report(run, "--baseline", old.folder)
+    expect(page.locator("#headline")).to_have_text("2 newly failing, 1 cause, executorch 1.6.0 to 1.5.1")
+    expect(page.locator("h2:visible").first).to_have_text("2 new failures from 1 cause. 1 known failure from 1 cause.")
+    page.get_by_role("link", name="Against the baseline").click()
+    page.locator("#causes td.text a").click()
+    expect(listed(page)).to_have_text(["add[a]", "add[b]"])
+    expect(page.locator(".chip")).to_contain_text("Cause: The backend gives wrong numbers for add")
+    page.get_by_role("link", name="add[a]").click()
+    expect(page.locator("dt:text-is('Baseline') + dd")).to_have_text("pass")
+    page.get_by_role("link", name="Overview").click()
+    expect(page.locator("#shown")).to_have_text("3 results")
+
+
+def test_under_an_operator_filter_a_case_that_left_it_on_the_cpu_is_not_green(open_report, night):
+    page = open_report(night)
+    page.get_by_label("Operator").select_option("topk")
+    expect(page.locator("#flows td .mark")).to_have_text(["cpu 1"])
+    page.get_by_role("link", name="Cases").click()
+    expect(page.locator("#cases .mark.pass")).to_have_count(0)
+    expect(page.locator("#cases")).to_contain_text("topk ran on the CPU")
+
+
+def test_figures_sort_both_ways_and_tags_can_be_excluded(open_report, result, store):
+    run = [result(f"add[{n}]", metrics={"npu_cycles": n} if n else {}, tags=[f"tag{n}"]) for n in (2, 0, 3, 1)]
+    page = open_report(store(run))
+    page.get_by_role("link", name="Cases").click()
+    for order in ("3210", "1230"):
+        page.get_by_role("link", name="npu cycles").click()
+        expect(listed(page)).to_have_text([f"add[{n}]" for n in order])
+    expect(page.get_by_role("link", name="npu cycles")).to_be_focused()
+    for tag in ("tag1", "tag3"):
+        page.get_by_label("Exclude").select_option(tag)
+    expect(listed(page)).to_have_text(["add[2]", "add[0]"])
+    page.get_by_role("link", name="Without tag1").click()
+    expect(listed(page)).to_have_count(3)
+
+
+@pytest.mark.parametrize("words", ["reflect is missing", "error lower", "lower stage raises"])
+def test_search_finds_what_the_page_shows(open_report, night, words):
+    page = open_report(night)
+    page.get_by_role("link", name="Cases").click()
+    page.get_by_label("Search").fill(words)
+    expect(listed(page)).to_have_text(["pad[a]"])
+
+
+def test_a_link_scrolls_to_its_case_and_back_keeps_the_place(open_report, result, store):
+    page = open_report(store([result(f"add[{n:03}]") for n in range(200)]))
+    page.goto(f"{page.url}#view=cases&open=npu+add[180]")
+    case = page.get_by_role("link", name="add[180]")
+    expect(case).to_be_in_viewport()
+    case.press("Enter")
+    expect(page.locator("dl")).to_have_count(0)
+    expect(case).to_be_focused()
+    place = page.evaluate("scrollY")
+    page.get_by_role("link", name="Overview").evaluate("link => link.click()")
+    page.go_back()
+    expect(case).to_be_in_viewport()
+    assert page.evaluate("scrollY") == place > 0
+
+
+def test_causes_and_messages_fit_a_phone(open_report, result, store):
+    page = open_report(store([result("pad[a]", "error", message="a_long_word" * 12, flow="a_flow_with_a_long_name")]))
+    page.set_viewport_size({"width": 390, "height": 800})
+    for name in ("#causes", "#cases"):
+        assert page.locator(name).evaluate("part => part.scrollWidth <= part.clientWidth && part.clientWidth <= 390")
+        page.locator(f"{name} td.text a").click()

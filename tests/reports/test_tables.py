@@ -82,18 +82,34 @@ def test_the_summary_leads_with_new_causes(result, store):
         ]
     )
     text = tables.terminal_summary(run, 100)
-    landmarks = ["new trouble", "pytest -k b", "old trouble", "Lost delegation", "Fixed", "shortcuts", "Verdicts"]
+    assert text.splitlines()[1].strip() == "1  The lower stage raises: new trouble (b)"
+    landmarks = ["pytest -k b", "etsuite expect", "Lost delegation", "shortcuts", "verdicts", "Known failures", "Fixed"]
     assert sorted(landmarks, key=text.index) == landmarks
+    assert ("old trouble" in text, "old trouble" in tables.terminal_summary(run, 100, verbose=True)) == (False, True)
 
 
-def test_a_large_run_prints_its_worst_rows_within_the_width(result, store):
-    flows = [f"a_flow_with_a_long_name_{number}" for number in range(5)]
-    results = [result(f"op{n}[a]", "mismatch" if n == 47 else "pass", flow=flow) for n in range(50) for flow in flows]
-    run = store(results)
-    brief, whole = (tables.terminal_summary(run, 100, verbose) for verbose in (False, True))
-    assert brief.split("operators.csv\n")[1].splitlines()[2].startswith("op47")
-    assert ("op9" in brief, "op9" in whole) == (False, True)
-    assert max(len(line) for line in brief[brief.index("Verdicts") :].splitlines()) <= 100
+def test_a_green_run_is_short_and_leaves_the_tables_to_verbose(result, store):
+    known = [result(f"old{n}[a]", "error", message=f"trouble {'x' * n}", expected=True) for n in range(30)]
+    rest = [result(f"op{n}[a]", snr_db=n, unchecked=[f"No size {n}."], baseline="error") for n in range(50)]
+    brief, whole = (tables.terminal_summary(store(known + rest), 80, verbose) for verbose in (False, True))
+    assert len(brief.splitlines()) < 15 and "50 pass, 30 known to fail" in brief
+    assert ("op49" in brief, "op49" in whole) == (False, True)
+
+
+def test_a_small_run_shows_the_figures_of_each_flow_in_one_table(result, store):
+    metrics = dict.fromkeys(["npu_cycles", "npu_sram_bytes", "npu_flash_bytes", "top1_agreement"], 1234567.0)
+    run = store([result("net", flow=f"a_long_name+macs={n}", snr_db=n, metrics=metrics) for n in (32, 64)])
+    rows = [line.split() for line in tables.terminal_summary(run, 80).splitlines()]
+    assert ["a_long_name+macs=64", "64", *["1,234,567"] * 4] in rows
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.lists(st.text("ab ", max_size=90), min_size=9, max_size=9), max_size=3), st.integers(1, 9))
+def test_a_table_fits_the_terminal_and_loses_no_text(rows, columns):
+    rows = [row[:columns] for row in rows]
+    text = Table([f"column {n}" for n in range(columns)], rows).terminal(80)
+    assert max(map(len, text.split("\n"))) <= 80 and "\n\n-" not in text
+    assert text.count("b") == str(rows).count("b")
 
 
 def test_a_flow_that_delegated_nothing_is_called_out_unless_by_design(result, store):
@@ -128,7 +144,7 @@ def test_what_a_verdict_does_not_cover_is_in_every_table(result, store, cli):
     assert tables.operator_matrix(run)["npu"].tolist() == ["2 pass; 1 partly checked"]
     assert support_table(run).rows == [["add", "yes; 1 partly checked"]]
     texts = [(run.folder / name).read_text() for name in ("summary.md", "accuracy.csv")]
-    texts += [cli("report", run.folder, *options).stdout for options in ([], ["--json"], ["--format", "csv"])]
+    texts += [cli("report", run.folder, *options).stdout for options in ([], ["-v"], ["--json"], ["--format", "csv"])]
     assert all("Only one size ran." in text for text in [*texts, describe(run.results[0])])
 
 

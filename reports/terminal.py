@@ -1,0 +1,96 @@
+"""The summary that ends a run in the terminal. A green one is short, and a red one leads with its causes."""
+
+import shlex
+from collections import Counter, defaultdict
+
+from .attention import FIXED, NOT_CHECKED_HERE, alarms, changes, is_known, new_and_known
+from .layout import Table, cause_lines, tally, wrapped
+from .record import FAILING, VERDICTS, Result
+from .store import Run
+from .text import clip, count, marked_verdict, printable, some
+
+_ROWS = 20
+_FEW = 6  # a run with up to this many results shows the figures of each
+
+
+def summary(run: Run, width: int, verbose: bool) -> str:
+    new, known = new_and_known(run)
+    limit, parts, notes = None if verbose else _ROWS, [], []
+    if new:
+        parts.append("\n".join([f"New failures: {tally(new)}", *cause_lines(new, width, limit)]))
+        parts += _unrecorded(run, width)
+    if known and verbose:
+        parts.append("\n".join([f"Known failures: {tally(known)}", *cause_lines(known, width, brief=True)]))
+    elif known:
+        notes.append(f"Known failures: {tally(known)}. `etsuite faults` ranks them.")
+    for title, table in changes(run).items():
+        if verbose or not title.startswith((FIXED, NOT_CHECKED_HERE)):
+            parts.append(f"{title}\n{table.terminal(width, limit)}")
+        elif title == NOT_CHECKED_HERE:
+            (sentence, *_), cases = table.rows[0], sum(row[2] for row in table.rows)
+            notes.append(f"{title}, in {count(cases, 'case')}. Most often: {clip(sentence, 2 * width - 60)}")
+        else:
+            notes.append(f"{title}: {some((row[0] for row in table.rows), 2)}")
+    if not verbose:
+        parts += [table.terminal(width) for table in (_figures(run), _flows(run)) if table.rows]
+        notes.append("-v prints every table.")
+    parts += ["\n".join(line for note in notes for line in wrapped(note, width))] if notes else []
+    return "\n\n".join(parts + [printable(f"!!! {clip(line, 400)} !!!") for line in alarms(run)])
+
+
+def _unrecorded(run: Run, width: int) -> list[str]:
+    if not (results := [result for result in run.results if result.unrecorded]):
+        return []
+    flows = some(sorted({result.flow for result in results}))
+    sentence = (
+        f"Outside what is recorded: {count(len(results), 'case')} on {flows}. No baseline says what they did before, "
+        "so their faults may be old. To record this run, and hold later ones against it with --et-baseline:"
+    )
+    command = shlex.join(["etsuite", "expect", str(run.folder), "--out", "expected.toml"])
+    return ["\n".join([*wrapped(sentence, width), f"    {printable(command)}"])]
+
+
+def _flows(run: Run) -> Table:
+    by_flow = defaultdict(list)
+    for result in run.results:
+        by_flow[result.flow].append(result)
+    return Table(
+        ["flow", "verdicts", "ops delegated", "numbers from"],
+        [[flow, _verdicts(own), _delegated(own), _evidence(own)] for flow, own in sorted(by_flow.items())],
+    )
+
+
+def _verdicts(results: list[Result]) -> str:
+    order = {verdict: at for at, verdict in enumerate(VERDICTS)}
+    ordered = sorted(results, key=lambda result: (is_known(result), order[result.verdict], marked_verdict(result)))
+    counts = Counter("known to fail" if is_known(result) else marked_verdict(result) for result in ordered)
+    return ", ".join(f"{number:,} {words}" for words, number in counts.items())
+
+
+def _delegated(results: list[Result]) -> str:
+    taken, left = (sum(sum(getattr(r, name).values()) for r in results) for name in ("delegated_ops", "cpu_ops"))
+    return f"{100 * taken // (taken + left)}%" if taken + left else ""
+
+
+def _evidence(results: list[Result]) -> str:
+    return ", ".join(sorted({result.evidence for result in results} - {"none"})) or "nothing ran"
+
+
+def _figures(run: Run) -> Table:
+    """What all of the results have in common, such as their flow, takes no column."""
+    if len(run.results) > _FEW:
+        return Table([])
+    results = sorted((r for r in run.results if r.snr_db is not None or r.metrics), key=lambda r: (r.case, r.flow))
+    keys = [key for key in ("case", "flow") if len({getattr(result, key) for result in run.results}) > 1] or ["case"]
+    metrics = sorted({name for result in results for name in result.metrics})
+    rows = [
+        [
+            *(getattr(result, key) for key in keys),
+            marked_verdict(result) if result.verdict in FAILING or result.left_in_float else None,
+            result.snr_db,
+            *map(result.metrics.get, metrics),
+        ]
+        for result in results
+    ]
+    header = [*keys, "verdict", "SNR dB", *(name.replace("_", " ") for name in metrics)]
+    return Table(header, rows).without_empty_columns()
