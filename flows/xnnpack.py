@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -31,11 +32,21 @@ def _quantize_int4(module: Any) -> Any:
     return quantize_linears(module, group_size=32)
 
 
+def _data_keys(delegate: bytes) -> list[str]:
+    """A weight's key is the SHA-256 of its bytes. The runtime crashes if it is in neither the .pte nor a .ptd."""
+    return [key.decode() for key in re.findall(rb"\0((?:scale_)?[0-9a-f]{64})\0", delegate)]
+
+
 def xnnpack_flow(name: str, *, quantizer: Callable[[], Any] | None = None, **options: Any) -> TestFlow:
     """`options` are those of `TestFlow`."""
-    defaults = {"partitioner": _partitioner, "preload": warm_up, "expectations": shipped_expectations(name)}
-    defaults["dialect"] = dialect
-    return TestFlow(name, backend="xnnpack", quantizer=quantizer, **(defaults | options))  # type: ignore[arg-type]
+    defaults: dict[str, Any] = {
+        "partitioner": _partitioner,
+        "preload": warm_up,
+        "expectations": shipped_expectations(name),
+        "dialect": dialect,
+        "data_keys": _data_keys,
+    }
+    return TestFlow(name, backend="xnnpack", quantizer=quantizer, **(defaults | options))
 
 
 FLOWS = [

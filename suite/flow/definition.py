@@ -109,6 +109,7 @@ class TestFlow:
     tools: Callable[[], Mapping[str, str]] = dict
     processor: Callable[[], str] = str  # names what of this machine's processor decides the flow's numbers
     log_patterns: LogPatterns = field(default_factory=LogPatterns)
+    data_keys: Callable[[bytes], Sequence[str]] | None = None  # the weights that a delegate's bytes ask for by name
     recipe: Callable[[TestFlow], str] | None = None
     dialect: Callable[[], Any] | None = None  # makes an etsuite.explain.dialect.Dialect
     preload: Callable[[TestFlow], None] | None = None

@@ -89,7 +89,8 @@ class Network:
     # Operands
 
     def input(self, *shape: int) -> Value:
-        value = self.inputs[name] = Value(name := f"x{len(self.inputs)}", shape)
+        name = f"x{len(self.inputs)}"
+        value = self.inputs[name] = Value(name, shape)
         self._exact[name] = self._uniform(shape, LOW, HIGH)
         self._rounded[name] = self._with_rounding(self._exact[name])
         self._other[name] = self._uniform((_OTHER_BATCH, *shape[1:]), LOW, HIGH) if self.dynamic else None

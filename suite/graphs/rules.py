@@ -322,4 +322,4 @@ def rearrange(net: Network, x: Value) -> Value:
     times = [net.pick(1, 1, 2) for _ in x.shape]
     moves = ("flip", [net.dim(x)]), ("repeat", times), ("pixel_shuffle", 2), ("pixel_unshuffle", 2), ("clone",)
     operator, *args = net.pick(*moves, ("dropout", 0.1, False))
-    return net.call(operator, x, *args)
+    return net.call(str(operator), x, *args)

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from etsuite.oracle import qdq
-from etsuite.oracle.replay import Outputs, Replay, op_name, producer
+from etsuite.oracle.replay import Outputs, Replay, is_float, op_name, producer
 from etsuite.oracle.rounding import Adjusting
 from etsuite.reports.record import short_op
 
@@ -27,6 +27,8 @@ _EXACT |= {"conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
 # At 8 bits, a table holds the exact result for every input. At 16 it interpolates.
 _TABLES = {"sigmoid", "tanh", "exp", "log", "rsqrt", "reciprocal", "erf", "gelu", "silu", "elu", "pow", "sqrt"}
 _TABLES |= {"hardswish", "hardsigmoid"}
+# Left in float, these can cancel, and then their error is that of their inputs, however small the result.
+_CANCELLING = {"add", "sub", "rsub", "sum", "mean", "cumsum", "linear", "matmul", "mm", "bmm", "addmm"}
 _ON_THE_GRID = 1e-2  # steps
 
 
@@ -50,19 +52,24 @@ def runs_with_other_roundings(replay: Replay, samples: Sequence[Sequence[Any]]) 
 def _round(
     widths: dict[fx.Node, float], generator: torch.Generator, lean: int, node: fx.Node, inputs: list[Any], result: Any
 ) -> Any:
-    if node not in widths or not (params := qdq.static_params(node)):
+    def moves(width: float) -> torch.Tensor:
+        moved = torch.empty(result.shape, dtype=torch.float64).uniform_(-width, width, generator=generator)
+        return moved.abs() * lean if lean else moved
+
+    if node not in widths:
         return result
+    if not (params := qdq.static_params(node)):
+        sizes = [float(x.abs().nan_to_num(0.0, 0.0).max()) for x in inputs if is_float(x) and x.numel()]
+        return result.add_(moves(widths[node] * max(sizes, default=0.0))) if is_float(result) else result
     steps = inputs[0].double() / params.scale
     if not ((steps - steps.round()).abs() > _ON_THE_GRID).any():  # the operator only moved or picked values
         return result
-    moved = torch.empty_like(steps).uniform_(-widths[node], widths[node], generator=generator)
-    if lean:
-        moved = moved.abs() * lean
     low, high = node.args[3:5]
-    return result.copy_(((steps + moved).round() + params.zero_point).clamp(low, high))  # type: ignore[arg-type]
+    return result.copy_(((steps + moves(widths[node])).round() + params.zero_point).clamp(low, high))
 
 
 def _widths(graph: fx.Graph) -> dict[fx.Node, float]:
+    """How far a value may be off: at a quantize node in steps, and at a float operator as a share of its inputs."""
     quantized, widths = qdq.quantized_nodes(graph), {}
     for node in graph.nodes:
         if qdq.is_quantize(node) and qdq.static_params(node):
@@ -72,6 +79,8 @@ def _widths(graph: fx.Graph) -> dict[fx.Node, float]:
             may_skip = made_by & _ARITHMETIC and _users_after(node) & _ARITHMETIC
             width = _ANY_ERROR if may_skip or made_by - exact else _INTEGER_ERROR if made_by else 0.0
             widths[node] = width + _FLOAT_ERROR * 2**bits
+        elif node not in quantized and op_name(node) and short_op(op_name(node)) in _CANCELLING:
+            widths[node] = _FLOAT_ERROR
     return widths
 
 

@@ -53,10 +53,10 @@ def _load(path: Path, data: Path | None, trial: Trial) -> None:
     _describe(trial, [plans[name] for name in wanted])
     if others := [name for name in plans if name not in wanted]:
         trial.result.unchecked.append(f"These methods of the program were not called: {', '.join(others)}.")
+    if _keys_needed(trial, parsed, [plans[name] for name in wanted]) - (_keys_in(data) if data else set()):
+        raise _lacks_data(path, data)
     if data:
         shutil.copyfile(data, trial.workdir / DATA_FILE)
-    elif any(_is_external(value.val) for plan in plans.values() for value in plan.values):
-        raise _lacks_data(path)
     for method, sample in zip(
         trial.subject.methods or ["forward"] * len(trial.subject.samples), trial.subject.samples, strict=True
     ):
@@ -86,12 +86,29 @@ def _describe(trial: Trial, plans: list[Any]) -> None:
     reporting.report_program(trial)
 
 
-def _is_external(value: Any) -> bool:
-    location = getattr(getattr(value, "extra_tensor_info", None), "location", None)
-    return getattr(location, "name", location) in ("EXTERNAL", 1)
+def _keys_needed(trial: Trial, parsed: Any, plans: list[Any]) -> set[str]:
+    """The names of the weights that the methods ask for, and that the .pte does not hold."""
+    notes = [getattr(value.val, "extra_tensor_info", None) for plan in plans for value in plan.values]
+    keys = {note.fully_qualified_name for note in notes if note and getattr(note.location, "name", "") == "EXTERNAL"}
+    if keys_of := trial.flow.data_keys:
+        held = parsed.program.backend_delegate_data
+        keys |= {key for plan in plans for used in plan.delegates for key in keys_of(held[used.processed.index].data)}
+    return keys - set(parsed.named_data.pte_data if parsed.named_data else ())
 
 
-def _lacks_data(path: Path) -> Stop:
+def _keys_in(data: Path) -> set[str]:
+    from executorch.exir._serialize._cord import Cord
+    from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
+
+    try:
+        return set(FlatTensorSerializer().deserialize(Cord(data.read_bytes())).named_data)
+    except Exception as error:
+        raise _refuse(f"{data.name} is damaged: its table of weights cannot be read") from error
+
+
+def _lacks_data(path: Path, data: Path | None) -> Stop:
+    if data:
+        return _refuse(f"{data.name} lacks weights that {path.name} needs. To fix: give the right file with --data")
     return _refuse(f"{path.name} keeps its weights in a .ptd file, and there is none. To fix: give it with --data")
 
 
@@ -129,7 +146,7 @@ def _run(path: Path, data: Path | None, trial: Trial) -> None:
     except RuntimeError as error:
         if not _MISSING_DATA.search(trial.read_log()):
             raise
-        raise _refuse(f"{data.name} lacks weights that {path.name} needs") if data else _lacks_data(path) from error
+        raise _lacks_data(path, data) from error
 
 
 def _compare(trial: Trial) -> None:

@@ -87,8 +87,10 @@ class Collector:
             ]
             if self._graphs:
                 path = Path(graphs.__file__).with_name("generator.py")
-                options = {"path": path, "nodeid": "graphs/generator.py", "graphs": self._graphs}
-                report.result.append(GeneratedGraphs.from_parent(collector, **options))
+                node = GeneratedGraphs.from_parent(
+                    collector, path=path, nodeid="graphs/generator.py", graphs=self._graphs
+                )
+                report.result.append(node)
         elif type(collector) is pytest.Module and report.passed:
             _send_by_value(collector.obj)
         return report

@@ -83,9 +83,12 @@ def test_the_smoke_tier_touches_every_axis(corpus: dict[str, Case], axis: str) -
     assert set(AXES[axis]) - {tag for name in SMOKE for tag in corpus[name].tags} == set()
 
 
+SEVERAL_OPERATORS = ("chains", "graphs", "calling", "dense", "fusions", "found")
+
+
 @pytest.mark.parametrize("tags", [{"channels_last"}, {"channels_last", "size1"}], ids=["alone", "with_size_1"])
 def test_channels_last_meets_every_operator_that_is_tried_at_rank_4(families: dict[str, list[Case]], tags) -> None:
-    cases = [case for family, found in families.items() if family not in ("chains", "graphs") for case in found]
+    cases = [case for family, found in families.items() if family not in SEVERAL_OPERATORS for case in found]
     plain = {case.id.partition("[")[0]: case for case in reversed(cases)}
     rank4 = [
         c for c in plain.values() if any(len(t.shape) == 4 and t.role == "input" for t in c.build.__self__.tensors)
