@@ -32,7 +32,8 @@ def _build() -> Subject:
         tokens += [chosen] if position == len(tokens) - 1 else []
     for buffer in module.buffers(recurse=False):
         buffer.zero_()
-    return Subject(module, samples, score=top1_agreement)
+    # That route is the strict export. After the other one, `to_edge_transform_and_lower` raises.
+    return Subject(module, samples, score=top1_agreement, strict=True)
 
 
 llama = Case("tiny_llama[generate]", _build, tags=frozenset({"model", "state"}), smoke=False)

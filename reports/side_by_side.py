@@ -51,7 +51,15 @@ class SideBySide:
             "totals": "Over the cases that both took: the median SNR, and the sum of each other figure",
             "figures": "The figures that differ, the largest ratio first",
         }
-        parts = [f"{titles[name]}\n{t.terminal(width, limit)}" for name, t in self.sections().items() if t.rows]
+        tables = {name: table for name, table in self.sections().items() if table.rows}
+        if len(self.pairs) == 1:
+            tables.pop("figures", None)  # the totals are its figures
+        # The flows' names would leave little room for the cells.
+        letters = {self.first.label: "A", self.second.label: "B"}
+        parts = ["\n".join(printable(f"{letter} is {label}") for label, letter in letters.items())]
+        for name, table in tables.items():
+            lettered = Table([letters.get(heading, heading) for heading in table.header], table.rows)
+            parts.append(f"{titles[name]}\n{lettered.terminal(width, limit)}")
         alone = len(self.first.results) + len(self.second.results) - 2 * len(self.pairs)
         ending = [f"Compared {count(len(self.pairs), 'case')}.", *self.gaps]
         if alone:

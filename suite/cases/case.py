@@ -38,6 +38,7 @@ class Subject:
     calibration: Sequence[Inputs] = ()
     score: Scorer | None = None
     methods: Sequence[str] = ()
+    strict: bool = False  # for a module whose documented export is the strict one
 
 
 @dataclass(frozen=True)

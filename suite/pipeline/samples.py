@@ -59,7 +59,9 @@ def restoring_buffers(module: torch.nn.Module, only: Sequence[str] | None = None
             if name in buffers and (now is not buffers[name] or now._version != versions[name]):
                 changed.append(name)
                 owner, _, attribute = name.rpartition(".")
-                setattr(module.get_submodule(owner), attribute, buffers[name].detach().copy_(saved[name]))
+                # The same tensor where it can be, since the module may hold it under another name too.
+                original = buffers[name].detach() if buffers[name].requires_grad else buffers[name]
+                setattr(module.get_submodule(owner), attribute, original.copy_(saved[name].detach()))
 
 
 def run_eager(module: torch.nn.Module, samples: Sequence[Inputs], written: Sequence[int] = ()) -> list[list[Any]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from etsuite import CommandRunner
+from etsuite import CommandRunner, Subject
 from etsuite.cases.given import given_subject
 from etsuite.operators import calling
 from etsuite.pipeline.job import DEFAULT_STAGES
@@ -59,6 +59,25 @@ def test_a_wrong_value_in_the_state_that_prefill_leaves_is_caught_in_decode(run)
     result = run("xnnpack", calling.prefill_decode.build, stages=stages)
     assert result.verdict in ("mismatch", "imprecise") and result.output in (1, 2)
     assert "decode" in result.message
+
+
+def test_a_buffer_that_is_also_held_elsewhere_stays_one_tensor(run):
+    """As the static cache of transformers is."""
+
+    def build():
+        class Counter(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.held = [torch.zeros(3)]
+                self.register_buffer("total", self.held[0])
+
+            def forward(self, x):
+                return self.held[0].add_(x) * x
+
+        return Subject(Counter(), [(torch.randn(3),)], strict=True)
+
+    result = run("xnnpack", build)
+    assert (result.verdict, len(result.shapes)) == ("pass", 3), result.message
 
 
 def test_a_flow_that_cannot_take_several_methods_says_so(run):

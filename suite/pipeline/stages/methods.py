@@ -37,7 +37,8 @@ def reference(trial: Trial) -> None:
     if written:
         raise Stop("unsupported", "etsuite cannot judge a program of several methods that writes to its inputs")
     trial.traits = dataclasses.replace(trial.traits, mutated_buffers=tuple(mutated), calls=tuple(calls))
-    trial.float_methods = {name: _export(trial, name, _method(trial, name)) for name in dict.fromkeys(subject.methods)}
+    names = dict.fromkeys(subject.methods)
+    trial.float_methods = {name: _export(trial, name, _method(trial, name), subject.strict) for name in names}
     trial.float_program = in_sequence(trial.float_methods, subject.methods, mutated)
     trial.reference = Reference(trial.float_program, [pytree.tree_leaves(list(subject.samples))], [native])
     if subject.dynamic_shapes:

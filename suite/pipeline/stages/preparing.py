@@ -52,6 +52,7 @@ def after_build(trial: Trial) -> None:
 
 def export_module(trial: Trial, module: torch.nn.Module, strict: bool = False) -> ExportedProgram:
     subject, writes = trial.subject, bool(trial.mutated_buffers or trial.traits.written_inputs)
+    strict = strict or (subject.strict and module is subject.module)
     with samples.restoring_buffers(module, trial.mutated_buffers):
         return export_program(module, with_same_strides(subject.samples[0]), subject.dynamic_shapes, strict, writes)
 

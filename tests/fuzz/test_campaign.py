@@ -1,0 +1,56 @@
+"""A whole hunt on the real kernels, with a slip planted in a pass."""
+
+import dataclasses
+import json
+
+import pytest
+
+from etsuite.fuzz.campaign import Campaign, Plan
+from etsuite.fuzz.choosing import graph_of
+from etsuite.fuzz.state import Settings, open_state
+from etsuite.graphs.generator import network_of
+from etsuite.graphs.ids import GraphId
+from etsuite.reports.faults import Catalogue, Fault
+from etsuite.reports.record import Culprit
+
+
+def slipping():
+    from executorch.exir.dialects._ops import ops
+    from executorch.exir.pass_base import ExportPass
+
+    class RewriteTanh(ExportPass):
+        def call_operator(self, op, args, kwargs, meta):
+            slip = ops.edge.aten.sigmoid.default if op == ops.edge.aten.tanh.default else op
+            return super().call_operator(slip, args, kwargs, meta)
+
+    return [RewriteTanh()]
+
+
+def small_graphs_with_tanh():
+    for number in range(400):
+        operators = [node.operator for node in graph_of(network_of(GraphId(number)).steps).values()]
+        if operators[-1] == "tanh" and len(operators) <= 6:
+            yield number
+
+
+def test_a_slip_is_one_new_cause_until_the_catalogue_has_it(registry, tmp_path):
+    flow = dataclasses.replace(registry.flows["portable"], passes=slipping, preload=None)
+    settings = Settings(flow.name, 0, (), {})
+
+    def hunt(catalogue, numbers=()):
+        state = open_state(tmp_path, settings)
+        state.unfinished = list(numbers)
+        Campaign(flow, state, Plan(graphs=2, seconds=600), catalogue, tmp_path, lambda _: None).run()
+        return json.loads((tmp_path / "findings.json").read_text())
+
+    numbers = small_graphs_with_tanh()
+    (finding,) = hunt(Catalogue(), [next(numbers), next(numbers)])
+    assert (finding["graphs"], finding["fault"], finding["problem"]) == (2, "", "")
+    culprit = Culprit(**finding["culprit"])
+    assert (culprit.name, culprit.confirmed, culprit.file.endswith("test_campaign.py")) == ("RewriteTanh", True, True)
+    assert "aten.tanh.default" in (tmp_path / "cause-1.py").read_text()
+
+    known = Fault(id="tanh", title="No tanh", severity="wrong", flows=["*"], culprit=culprit, pattern="tanh")
+    assert [(one["fault"], one["graphs"]) for one in hunt(Catalogue([known]))] == [("tanh", 2)]
+    with pytest.raises(Exception, match="--seed was 0 and is 1"):
+        open_state(tmp_path, Settings(flow.name, 1, (), {}))

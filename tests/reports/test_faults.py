@@ -1,0 +1,87 @@
+import json
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from etsuite.cli import app
+from etsuite.reports import faults_text
+from etsuite.reports.attention import new_and_known
+from etsuite.reports.faults import load_catalogue, read_faults
+from etsuite.reports.patterns import Node, Pattern
+from etsuite.reports.record import Culprit, ReportError
+
+OWN = """
+[[fault]]
+id = "npu-pad"
+title = "Padding raises"
+severity = "fails"
+flows = ["npu"]
+message = "no such mode"
+pattern = "pad"
+
+[[fault]]
+id = "NPU-relu"
+title = "The ReLU before a cat is dropped"
+severity = "Wrong"
+flows = ["np*"]
+verdicts = ["mismatch"]
+culprit = { name = "Fuse", file = "npu/fuse.py", line = 4, confirmed = true }
+cases = ["chain[relu_*"]
+pattern = "@layer > relu > cat"
+"""
+
+
+@pytest.fixture
+def catalogue(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "etsuite-faults.toml").write_text(OWN, encoding="utf-8-sig", newline="\r\n")
+    return load_catalogue()
+
+
+def test_wrong_numbers_rank_first(catalogue):
+    listed = json.loads(CliRunner().invoke(app, ["faults", "--json"]).stdout)
+    assert [fault["id"] for fault in listed if fault["id"].startswith("npu-")] == ["npu-relu", "npu-pad"]
+
+
+def test_a_message_alone_or_operators_alone_name_no_fault(catalogue, result):
+    def fault(*args, blamed=(), **fields):
+        return getattr(catalogue.recognise(result(*args, **fields), blamed), "id", None)
+
+    assert [fault(case, "error", message="no such mode") for case in ("pad[a]", "add[a]")] == ["npu-pad", None]
+    model = {"about": ["linear", "relu", "cat"]}
+    assert [fault("mine", "mismatch", blamed=names, **model) for names in ([], ["Fuse"])] == [None, "npu-relu"]
+    assert [fault("chain[relu_cat]", verdict) for verdict in ("mismatch", "crash", "pass")] == ["npu-relu", None, None]
+
+
+def test_a_catalogued_failure_is_grouped_by_its_fault_and_still_fails_the_run(catalogue, result, store):
+    places = [Culprit(name, "npu/pad.py", 1, False) for name in "AB"]
+    run = store([catalogue.label(result(f"pad[{p.name}]", "error", message="no such mode", culprit=p)) for p in places])
+    (cause,), known = new_and_known(run)
+    assert (cause.sentence, known) == ("Padding raises (known as npu-pad).", [])
+
+
+def test_a_pattern_needs_its_operators_connected():
+    graph = {"a": Node("conv2d", ()), "b": Node("relu", ("a",)), "c": Node("cat", ("a",))}
+    found = [Pattern.parse(text).is_in(graph) for text in ("@layer > relu > cat", "@layer > tanh|relu, cat", "* > cat")]
+    assert found == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"fails"', '"bad"', r":5: 'bad' is no severity"),
+        ('"no such mode"', '"("', ":7: not a regular expression"),
+        ('"NPU-relu"', '"npu-pad"', ":11: the fault in .* has the id npu-pad too"),
+        ('"pad"', '"@pads"', ":8: '@pads' is no operator"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(tmp_path, old, new, message):
+    (path := tmp_path / "faults.toml").write_text(OWN.replace(old, new))
+    with pytest.raises(ReportError, match=message):
+        read_faults(path)
+
+
+def test_the_page_of_backend_faults_is_the_catalogue():
+    page = Path(__file__).parents[2] / "docs" / "backend-faults.md"
+    assert page.read_text(encoding="utf-8") == faults_text.page(load_catalogue().ranked()), "etsuite faults --markdown"
