@@ -28,6 +28,7 @@ import cloudpickle
 import slips
 from slips import Mutant
 
+from etsuite import shortcuts
 from etsuite.cases.catalogue import built_in_cases
 from etsuite.flow.registry import Registry
 from etsuite.pipeline.job import DEFAULT_STAGES, Job
@@ -213,8 +214,9 @@ def main(options: argparse.Namespace) -> None:
             print("seconds until the command ends red:", [second and round(second) for second in seconds], flush=True)
         if options.peer and load_parts(options.peer)[0].header.flow == recorded.flow.name:
             traced = Recording.load(options.peer, [recorded.flow.name])
-            caught = [peer_catches(recorded, outcome.mutant, traced) for outcome in counted]
-            print(f"the peer's operator tests catch {sum(caught)}: {caught}", flush=True)
+            shortcuts.install(quantized=False)  # which change no program, and save most of the peer's time
+            caught = [peer_catches(recorded, outcome.mutant, traced) for outcome in counted[: options.peer_count]]
+            print(f"the peer's operator tests catch {sum(caught)} of the first {len(caught)}: {caught}", flush=True)
 
 
 if __name__ == "__main__":
@@ -223,5 +225,6 @@ if __name__ == "__main__":
     parser.add_argument("--count", type=int, default=30, help="of mutants that change a program, for each run")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--peer", type=Path, help="a run of the peer's operator tests, made with --et-coverage")
+    parser.add_argument("--peer-count", type=int, default=15, help="of the mutants that the peer is tried on")
     parser.add_argument("--cold", type=int, default=0, help="time the real command on this many")
     main(parser.parse_args())

@@ -126,7 +126,10 @@ class Network:
 
     def call(self, operator: str, *args: Any, **kwargs: Any) -> Value:
         """`operator` is ATen's: "relu", or with an overload, "add.Tensor"."""
-        return self.named(self._add(_target(operator), args, kwargs))
+        name = self._add(_target(operator), args, kwargs)
+        if not isinstance(self._exact[name], torch.Tensor):
+            raise Unfit
+        return self.named(name)
 
     def call_for_many(self, operator: str, *args: Any) -> list[Value]:
         name = self._add(_target(operator), args, {})

@@ -6,10 +6,7 @@ import json
 import pytest
 
 from etsuite.fuzz.campaign import Campaign, Plan
-from etsuite.fuzz.choosing import graph_of
 from etsuite.fuzz.state import Settings, open_state
-from etsuite.graphs.generator import network_of
-from etsuite.graphs.ids import GraphId
 from etsuite.reports.faults import Catalogue, Fault
 from etsuite.reports.record import Culprit
 
@@ -26,13 +23,6 @@ def slipping():
     return [RewriteTanh()]
 
 
-def small_graphs_with_tanh():
-    for number in range(400):
-        operators = [node.operator for node in graph_of(network_of(GraphId(number)).steps).values()]
-        if operators[-1] == "tanh" and len(operators) <= 6:
-            yield number
-
-
 def test_a_slip_is_one_new_cause_until_the_catalogue_has_it(registry, tmp_path):
     flow = dataclasses.replace(registry.flows["portable"], passes=slipping, preload=None)
     settings = Settings(flow.name, 0, (), {})
@@ -43,8 +33,7 @@ def test_a_slip_is_one_new_cause_until_the_catalogue_has_it(registry, tmp_path):
         Campaign(flow, state, Plan(graphs=2, seconds=600), catalogue, tmp_path, lambda _: None).run()
         return json.loads((tmp_path / "findings.json").read_text())
 
-    numbers = small_graphs_with_tanh()
-    (finding,) = hunt(Catalogue(), [next(numbers), next(numbers)])
+    (finding,) = hunt(Catalogue(), [390, 2])  # two small graphs that have a tanh
     assert (finding["graphs"], finding["fault"], finding["problem"]) == (2, "", "")
     culprit = Culprit(**finding["culprit"])
     assert (culprit.name, culprit.confirmed, culprit.file.endswith("test_campaign.py")) == ("RewriteTanh", True, True)
