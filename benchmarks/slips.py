@@ -86,17 +86,31 @@ def plant_in_memory(file: str, text: str) -> None:
         code = pending.pop()
         codes[code.co_qualname, code.co_firstlineno] = code
         pending += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    seen, pending = set(), [vars(sys.modules[name]) for name in list(sys.modules) if _file_of(name) == path]
+    names = [name for name in list(sys.modules) if _file_of(name) == path]
+    # A decorator may register a class and return None, so that its module does not hold it.
+    classes = [kind for kind in _subclasses(object, set()) if kind.__module__ in names]
+    seen, pending, changed = set(), [*(vars(sys.modules[name]) for name in names), *classes], False
     while pending:
         if id(value := pending.pop()) in seen:
             continue
         seen.add(id(value))
         if isinstance(value, types.FunctionType):
             if value.__code__.co_filename == path:
-                value.__code__ = codes[value.__code__.co_qualname, value.__code__.co_firstlineno]
+                old, value.__code__ = value.__code__, codes[value.__code__.co_qualname, value.__code__.co_firstlineno]
+                changed |= old != value.__code__
             pending += [value.__dict__, *(value.__closure__ or ())]
         elif isinstance(value, dict | list | tuple | type | staticmethod | classmethod | property | types.CellType):
             pending += gc.get_referents(value)
+    if not changed:
+        raise LookupError(f"no loaded function of {file} has the slip")
+
+
+def _subclasses(kind: type, found: set[type]) -> set[type]:
+    for child in type.__subclasses__(kind):
+        if child not in found:
+            found.add(child)
+            _subclasses(child, found)
+    return found
 
 
 def _file_of(module: str) -> str | None:
