@@ -37,7 +37,7 @@ from etsuite.reach.changes import find_changes
 from etsuite.reach.selection import Recording, choose
 from etsuite.reach.snapshot import take_snapshot
 from etsuite.reach.store import load_parts
-from etsuite.reach.summary import combine
+from etsuite.reach.summary import Reaches, combine
 from etsuite.reports.expectations import load_baseline
 from etsuite.reports.store import load_run
 from etsuite.workers.pool import Pool, Settings
@@ -84,16 +84,17 @@ class Recorded:
     def text_of(self, mutant: Mutant) -> str:
         return mutant.applied_to(self.reaches.sources[mutant.file])
 
-    def selection(self, mutant: Mutant, recording: Recording) -> tuple[list[str], set[str]]:
+    def selection(self, mutant: Mutant) -> tuple[list[str], set[str]]:
         """What --et-changed chooses, in its order, and those of them that come to the line."""
         now = dataclasses.replace(self.snapshot, sources=self.snapshot.sources | {mutant.file: self.text_of(mutant)})
+        recording = self.recording
         changes = find_changes(recording.parts, now, files.Names(Path.cwd()), {})
         candidates = {(self.flow.name, case): file for part in recording.parts for case, file in part.files.items()}
         chosen = choose(recording, {self.flow.name: changes}, candidates).cases
         return [case for _, case in chosen], set().union(*changes.reaching.values())
 
     def try_out(self, mutant: Mutant) -> Outcome:
-        chosen, reaching = self.selection(mutant, self.recording)
+        chosen, reaching = self.selection(mutant)
         outcome, red = Outcome(mutant, len(chosen) / len(self.results)), {}
         plant = "plant", partial(_plant, mutant.file, self.text_of(mutant))
 
@@ -137,17 +138,19 @@ def _plant(file: str, text: str, trial: object) -> None:
     slips.plant_in_memory(file, text)
 
 
-def peer_catches(recorded: Recorded, mutant: Mutant, traced: Recording) -> bool:
+def peer_catches(recorded: Recorded, mutant: Mutant, traced: Reaches) -> bool:
     """Whether one of the peer's tests that reach the line fails under the peer's own runner, and passes unedited."""
     import executorch.backends.test.suite.conftest as peer
 
-    chosen, reaching = recorded.selection(mutant, traced)
-    names = [name for name in chosen if name in reaching]
+    by_lines = traced.cases[mutant.file].items()
+    names = sorted({name for lines, keys in by_lines if lines >> mutant.statement & 1 for _, name in keys})
     names = random.Random(0).sample(names, min(len(names), MOST_PEER_TESTS))
     folder, flow = Path(peer.__file__).with_name("operators"), recorded.flow.name
     plant = partial(slips.plant_in_memory, mutant.file, recorded.text_of(mutant))
     failed = _failing_in_peer(folder, flow, names, plant)
-    return bool(failed) and _failing_in_peer(folder, flow, failed, lambda: None) != failed
+    unedited = _failing_in_peer(folder, flow, failed, lambda: None)
+    print(f"{Path(mutant.file).name}:{mutant.line}: {len(failed)} of {len(names)} fail, {len(unedited)} unedited too")
+    return unedited != failed
 
 
 def _failing_in_peer(folder: Path, flow: str, names: list[str], prepare) -> list[str]:
@@ -213,7 +216,7 @@ def main(options: argparse.Namespace) -> None:
                 seconds = [recorded.seconds_to_red(mutant, copy) for mutant in caught]
             print("seconds until the command ends red:", [second and round(second) for second in seconds], flush=True)
         if options.peer and load_parts(options.peer)[0].header.flow == recorded.flow.name:
-            traced = Recording.load(options.peer, [recorded.flow.name])
+            traced = combine(load_parts(options.peer))
             shortcuts.install(quantized=False)  # which change no program, and save most of the peer's time
             caught = [peer_catches(recorded, outcome.mutant, traced) for outcome in counted[: options.peer_count]]
             print(f"the peer's operator tests catch {sum(caught)} of the first {len(caught)}: {caught}", flush=True)

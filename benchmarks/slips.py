@@ -25,6 +25,7 @@ class Mutant(NamedTuple):
     start: int  # in bytes, as `ast` counts
     end: int
     wrong: str
+    statement: int  # the line on which that starts
 
     def applied_to(self, text: str) -> str:
         lines = text.encode().split(b"\n")
@@ -41,7 +42,8 @@ def mutants_of(file: str, text: str, reached: int) -> Iterator[Mutant]:
             if reached >> statement.lineno & 1:
                 for rule, node, wrong in _slips(statement):
                     if node.lineno == node.end_lineno:
-                        yield Mutant(rule, file, node.lineno, node.col_offset, node.end_col_offset, wrong)
+                        place = node.lineno, node.col_offset, node.end_col_offset
+                        yield Mutant(rule, file, *place, wrong, statement.lineno)
 
 
 def _statements(node: ast.AST) -> Iterator[ast.stmt]:
