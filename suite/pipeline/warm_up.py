@@ -12,3 +12,17 @@ def lower_tiny_model(flow: TestFlow) -> None:
     """Lower and serialize, but do not run: a process that has run a program may not be safe to fork."""
     case = Case("warm_up", lambda: Subject(torch.nn.Linear(2, 2), [(torch.randn(2, 2),)]))
     execute(Job(case, flow, stages=DEFAULT_STAGES[:-2]))
+
+
+class _Decomposed(torch.nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        resized = torch.nn.functional.interpolate(x, scale_factor=2, mode="bilinear")
+        return torch.nn.functional.scaled_dot_product_attention(resized, resized, resized)
+
+
+def warm_up_core() -> None:
+    """torch imports and builds much of itself on first use. Backends export their own patterns, often strictly."""
+    flow = TestFlow("core", backend="core", strict=True)
+    lower_tiny_model(flow)
+    case = Case("warm_up", lambda: Subject(_Decomposed(), [(torch.randn(1, 2, 3, 4),)]))
+    execute(Job(case, flow, stages=DEFAULT_STAGES[:-2]))

@@ -160,11 +160,10 @@ class Server:
 
 def _import_core(watch: Watch) -> None:
     loading.load(watch.stock, watch.quantized)
-    from etsuite.flow.definition import TestFlow
-    from etsuite.pipeline.warm_up import lower_tiny_model
+    from etsuite.pipeline.warm_up import warm_up_core
 
-    lower_tiny_model(TestFlow("core", backend="core"))  # torch imports much of itself on first use
-    for module in ("watch.run", "workers.zygote", "plugin.startup", "plugin.edit_loop", "reports.tables"):
+    warm_up_core()
+    for module in ("watch.run", "workers.zygote", "plugin.startup", "plugin.edit_loop", "reports.page"):
         importlib.import_module(f"etsuite.{module}")
 
 
