@@ -17,7 +17,7 @@ from etsuite.reports.record import short_op
 
 # How near a tie a value must be, in steps of its scale, by what computed it.
 _FLOAT_ERROR = 2.0**-21  # of the whole range
-_INTEGER_ERROR = 2.0**-8  # a fixed-point multiplier, and a bias that is rounded to the accumulator's scale
+_INTEGER_ERROR = 2.0**-16  # of the whole range: a fixed-point multiplier, and a rounded bias
 _ANY_ERROR = 0.5
 
 # Integer kernels give the exact result of these before they round it. A backend may approximate any other.
@@ -77,7 +77,9 @@ def _widths(graph: fx.Graph) -> dict[fx.Node, float]:
             exact = _EXACT | _TABLES if bits <= 8 else _EXACT
             # Between two operators of arithmetic, a backend may stay in its wide integers and not round at all.
             may_skip = made_by & _ARITHMETIC and _users_after(node) & _ARITHMETIC
-            width = _ANY_ERROR if may_skip or made_by - exact else _INTEGER_ERROR if made_by else 0.0
+            width = max(
+                _ANY_ERROR if may_skip or made_by - exact else 0.0, _INTEGER_ERROR * 2**bits if made_by else 0.0
+            )
             widths[node] = width + _FLOAT_ERROR * 2**bits
         elif node not in quantized and op_name(node) and short_op(op_name(node)) in _CANCELLING:
             widths[node] = _FLOAT_ERROR

@@ -81,6 +81,7 @@ def judge_chain(
     # Whatever the runs show, any element may be a step off, as after a single operator. A few may be.
     few = math.sqrt(min(1.0, 0.02 + 2 / count))
     least = torch.tensor([few, 1.25, few**2 + few / math.sqrt(count), few**2 + few / math.sqrt(count)])
+    least[3] += 2.0 ** (bits - 16)  # a multiplier of 16 bits is off by a step at the ends of a 16-bit range
     seen, furthest = sizes((got - wanted) / step), torch.zeros(4)
     finite = torch.stack([torch.cat([t.reshape(-1) for t in side]).isfinite() for side in (actual, graph)]).all(0)
     for run in itertools.chain([graph], other_roundings):
