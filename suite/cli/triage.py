@@ -206,7 +206,7 @@ def expect(
     typer.echo(files.terminal(_width()))
     for title, entries in [("Entries removed", removed), ("Entries that match nothing in these runs", unmatched)]:
         if entries.rows:
-            typer.echo(f"\n{title} (by their line before this update)\n{entries.terminal(_width())}")
+            typer.echo(f"\n{title} (by their line before this update)\n{entries.terminal(_width(), _ROWS)}")
 
 
 def history(
