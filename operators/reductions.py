@@ -254,3 +254,13 @@ def bucketize(right: bool, out_int32: bool) -> Call:
     return call(
         torch.bucketize, tensor(*SHAPE, values=ties), constant(4, values=_edges), right=right, out_int32=out_int32
     )
+
+
+def _route(scores: torch.Tensor, k: int) -> tuple[torch.Tensor, ...]:
+    return tuple(scores.topk(k))
+
+
+@cases(op="topk", k=[2, 1])
+def expert_routing(k: int) -> Call:
+    """A few of the best experts for each token, as a mixture of experts chooses them."""
+    return call(_route, tensor(5, 6), k)

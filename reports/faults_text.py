@@ -16,8 +16,7 @@ _PAGE = """\
 
 These are the faults that etsuite finds in executorch 1.6.0, the most serious first. [The catalogue](faults.md)
 says what an entry counts. The titles, the severities and the grouping are model-labelled. A culprit marked ✓ was
-confirmed by an experiment, and the others are suspects. "Graphs" is how many in 1,000
-[generated graphs](fuzzing.md) hit the fault, on the flow that it hits most.
+confirmed by an experiment, and the others are suspects. A failure that shows only when the program runs may have none.
 
     etsuite faults ID     # one entry in full, with a command that shows it
 """
@@ -73,9 +72,8 @@ def page(faults: Sequence[Fault]) -> str:
     parts = [_PAGE]
     for heading, group in by_severity(faults).items():
         rows = [[f.id, f.title, ", ".join(f.flows), _blame(f), _example(f), f.graphs or None] for f in group]
-        parts.append(
-            f"## {heading}\n\n" + Table(["Id", "Fault", "Flows", "Culprit", "A case", "Graphs"], rows).markdown()
-        )
+        table = Table(["Id", "Fault", "Flows", "Culprit", "A case", "Graphs in 1,000"], rows)
+        parts.append(f"## {heading}\n\n{table.without_empty_columns().markdown()}")
     return "\n".join(parts)
 
 
