@@ -42,7 +42,7 @@ def details(fault: Fault, flow: str = "") -> str:
     culprit, example = fault.culprit, _example(fault)
     facts = {
         "severity": SEVERITIES[fault.severity].lower(),
-        "flows": ", ".join(fault.flows),
+        "flows": _flows(fault),
         "culprit" if culprit and culprit.confirmed else "suspect": culprit
         and f"{culprit.name}, {culprit.file}:{culprit.line}",
         "other suspects" if culprit else "suspects": ", ".join(fault.suspects),
@@ -71,10 +71,16 @@ def recognised(fault: Fault) -> list[str]:
 def page(faults: Sequence[Fault]) -> str:
     parts = [_PAGE]
     for heading, group in by_severity(faults).items():
-        rows = [[f.id, f.title, ", ".join(f.flows), _blame(f), _example(f), f.graphs or None] for f in group]
+        rows = [[f.id, f.title, _flows(f), _blame(f), _example(f), f.graphs or None] for f in group]
         table = Table(["Id", "Fault", "Flows", "Culprit", "A case", "Graphs in 1,000"], rows)
         parts.append(f"## {heading}\n\n{table.without_empty_columns().markdown()}")
     return "\n".join(parts)
+
+
+def _flows(fault: Fault) -> str:
+    """The first flow is the one to show the fault on, and a later glob may cover it."""
+    first, *others = fault.flows
+    return ", ".join(others if any(globs.matches(glob, first) for glob in others) else fault.flows)
 
 
 def _blame(fault: Fault) -> str:
