@@ -40,3 +40,9 @@ def pytest_pycollect_makeitem(collector):
 
     if isinstance(collector, pytest.Module):
         cloudpickle.register_pickle_by_value(collector.obj)
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no xdist worker ends alone with one. It takes --no-loadscope-reorder."""
+    order = {"reduce": 0, "plugin": 1, "loop": 2, "reports": 4}
+    items.sort(key=lambda item: order.get(item.path.parent.name, 3))

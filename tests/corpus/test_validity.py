@@ -11,6 +11,7 @@ from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.execute import execute
 from etsuite.pipeline.job import DEFAULT_STAGES, Job
 from etsuite.reports.record import Result, short_op
+from etsuite.steps.eager import call_model
 
 WITHOUT_A_CASE = {
     "aten.rand.default": "random",
@@ -43,8 +44,8 @@ def test_every_case_runs_in_eager_and_its_tags_foretell_zeros_and_nans(corpus: d
     for case in corpus.values():
         torch.default_generator.manual_seed(case_seed(0, case.id))
         subject = case.build()
-        with torch.no_grad():
-            leaves = pytree.tree_leaves([subject.module(*sample) for sample in subject.samples])
+        calls = zip(subject.methods or ["forward"] * len(subject.samples), subject.samples, strict=True)
+        leaves = pytree.tree_leaves([call_model(getattr(subject.module, name), [sample]) for name, sample in calls])
         outputs = [leaf for leaf in leaves if leaf.numel()]
         if (bool(outputs) and not any(out.any() for out in outputs)) != (ZERO_OUTPUT in case.tags):
             wrong.append((case.id, ZERO_OUTPUT))

@@ -24,7 +24,7 @@ def test_an_xfail_pattern_expects_the_failure_of_its_cases_only(run, theirs):
         dataclasses.replace(theirs.XNNPACK_TEST_FLOW, tester_factory=no_tester, xfail_patterns=["big"])
     )
     foreseen, other = (run(flow, "add", id=name) for name in ("test_big_add", "test_add"))
-    assert (foreseen.verdict, foreseen.fails_run) == ("error", False)
+    assert (foreseen.verdict, foreseen.fails_run) == ("error", False), foreseen.message
     assert (other.verdict, other.fails_run) == ("error", True)
 
 

@@ -1,3 +1,4 @@
+import re
 import shlex
 import xml.etree.ElementTree as ET
 
@@ -74,7 +75,8 @@ def test_the_run_describes_itself_and_writes_its_tables(shared_folder, first):
 
 
 def test_a_failure_prints_its_cause_and_no_traceback_of_ours(first):
-    assert "invalid at reference: test_mine.py::test_two_calls on xnnpack" in first.stdout
+    head = r"invalid at reference in Linear\.forward, linear\.py:\d+: test_mine\.py::test_two_calls on xnnpack"
+    assert re.search(head, first.stdout)
     assert "repeat: pytest 'test_mine.py::test_two_calls[xnnpack]' --flow xnnpack" in first.stdout
     assert "stages.py" not in first.stdout
 

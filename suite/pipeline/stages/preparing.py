@@ -15,6 +15,7 @@ from etsuite.oracle.reference import Reference
 from etsuite.oracle.replay import with_same_strides
 from etsuite.pipeline import faithfulness, operators, reporting, samples, sizes
 from etsuite.pipeline.own_code import own_code
+from etsuite.pipeline.root_cause import root_cause
 from etsuite.reports.record import short_op
 from etsuite.steps.lowering import export_program
 
@@ -47,7 +48,12 @@ def _check_methods(subject: Subject) -> None:
 
 def after_build(trial: Trial) -> None:
     if trial.flow.adapt_inputs:
-        trial.subject = trial.flow.adapt_inputs(trial.subject)
+        try:
+            trial.subject = trial.flow.adapt_inputs(trial.subject)
+        except Stop:
+            raise
+        except Exception as error:  # anything else that fails at this stage is the case's fault
+            raise Stop("error", root_cause(error), at_fault="backend") from error
 
 
 def export_module(trial: Trial, module: torch.nn.Module, strict: bool = False) -> ExportedProgram:
