@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from etsuite.cases.case import Case
@@ -5,6 +7,9 @@ from etsuite.cases.given import given_subject
 from etsuite.flow.registry import Registry
 from etsuite.pipeline.job import Job
 from etsuite.workers.pool import Pool, Settings
+
+# With it, all the pytest runs that tests start would share one cache, and overwrite each other's last failures.
+os.environ.pop("TOX_ENV_DIR", None)
 
 
 @pytest.fixture(scope="session")
