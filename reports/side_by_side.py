@@ -4,6 +4,7 @@ import difflib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from .layout import Table
 from .record import FAILING, ReportError, Result
@@ -26,7 +27,7 @@ class SideBySide:
     second: Side
     gaps: list[str]  # why the comparison is not whole
 
-    @property
+    @cached_property
     def pairs(self) -> list[tuple[Result, Result]]:
         others = self.second.results
         return [(result, others[case]) for case, result in self.first.results.items() if case in others]

@@ -1,5 +1,7 @@
 """Does a backend's first-use work once, in the process that workers are forked from."""
 
+from collections.abc import Callable
+
 import torch
 
 from etsuite.cases.case import Case, Subject
@@ -9,9 +11,12 @@ from etsuite.pipeline.job import DEFAULT_STAGES, Job
 
 
 def lower_tiny_model(flow: TestFlow) -> None:
+    _lower(flow, lambda: Subject(torch.nn.Linear(2, 2), [(torch.randn(2, 2),)]))
+
+
+def _lower(flow: TestFlow, build: Callable[[], Subject]) -> None:
     """Lower and serialize, but do not run: a process that has run a program may not be safe to fork."""
-    case = Case("warm_up", lambda: Subject(torch.nn.Linear(2, 2), [(torch.randn(2, 2),)]))
-    execute(Job(case, flow, stages=DEFAULT_STAGES[:-2]))
+    execute(Job(Case("warm_up", build), flow, stages=DEFAULT_STAGES[:-2]))
 
 
 class _Decomposed(torch.nn.Module):
@@ -24,5 +29,4 @@ def warm_up_core() -> None:
     """torch imports and builds much of itself on first use. Backends export their own patterns, often strictly."""
     flow = TestFlow("core", backend="core", strict=True)
     lower_tiny_model(flow)
-    case = Case("warm_up", lambda: Subject(_Decomposed(), [(torch.randn(1, 2, 3, 4),)]))
-    execute(Job(case, flow, stages=DEFAULT_STAGES[:-2]))
+    _lower(flow, lambda: Subject(_Decomposed(), [(torch.randn(1, 2, 3, 4),)]))
