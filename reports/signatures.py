@@ -19,7 +19,8 @@ _PARTICULARS = [
         (r"\b(?:b?float|u?int|fp|bf|complex)\d+(?:_t)?\b|\b(?:Half|BFloat16|Float|Double|Long|Int|Short)\b", "_"),
         (r"\b(?:Char|Byte|[Bb]ool)\b", "_"),
         (r"(?<=for )[A-Z][A-Z0-9_]+\b", "_"),  # operators, as compilers spell them
-        (r"%[\w.]+|\b[a-z]\w*_\d+\b|\b[su]\d+\b", "_"),  # graph nodes and symbols
+        (r"%[\w.]+|\b[a-z]\w*_\d+\b|\bgetitem\b|\b[su]\d+\b", "_"),  # graph nodes and symbols
+        (r"\b[pbc]_\w+", "_"),  # parameters, buffers and constants, as export names them
         (r"(?<![A-Za-z])[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?|-?\b(?:inf|nan)\b", "_"),
         (r"[\[(][_,\s]*[\])]|_(?:\s*[,x]\s*_)+", "_"),  # shapes of any rank
         (r"_+", "_"),

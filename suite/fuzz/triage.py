@@ -21,7 +21,7 @@ from etsuite.reports.verdicts import WRONG_NUMBERS
 from etsuite.sketch.graph import Sketch, names_in
 
 SEED = 0  # of every graph's inputs, so that its id alone repeats a failure
-_GRAPH_BUDGET, _TENSOR_BUDGET = 240.0, 10.0  # seconds
+_GRAPH_BUDGET, _EXPLAIN_BUDGET, _TENSOR_BUDGET = 150.0, 90.0, 10.0  # seconds
 _SHORTCUTS = 4  # places of known patterns that are tried alone, before the graph is shrunk
 
 
@@ -54,7 +54,7 @@ class Triage:
         if cause := self._with_this_graph(search):
             return cause
 
-        explanation = self._reducer.explain(case, SEED, search)
+        explanation = self._explain(case, search)
         cause, is_new = self._add(search, explanation)
         if is_new:
             cause.problem = "The run was stopped before its script was written and checked."
@@ -63,6 +63,12 @@ class Triage:
             except NotReduced as reason:
                 cause.problem = str(reason)
         return cause
+
+    def _explain(self, case: Case, search: Search) -> Explanation:
+        """On a graph that did not shrink, the experiments could take many minutes."""
+        found = [Explanation(culprit=search.result.culprit, sentence="The search for a culprit ran out of time.")]
+        self._reducer.within(_EXPLAIN_BUDGET, lambda: found.append(self._reducer.explain(case, SEED, search)))
+        return found[-1]
 
     def _cut_to_known(self, search: Search) -> bool:
         """Most failures are known. If the operators of a known cause fail alone, one small attempt shows that."""

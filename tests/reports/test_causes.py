@@ -19,6 +19,8 @@ def causes(results):
         ("cannot read /tmp/tmpab12/out.tosa", "cannot read /var/tmp/x/y/out.tosa"),
         ("npu.MUL.default: bad node npu_negate_default", "dsp::ADD: bad node dsp_abs_default"),
         ("KeyError: 'conv'", "KeyError: 'linear'"),
+        ("tensor getitem_1 has no writer", "tensor getitem has no writer"),
+        ("Expected p_layer0_weight to be NCHW", "Expected b_buffer2 to be NCHW"),
         ("Unhandled dtype Half", "Unhandled dtype torch.int64"),
         ("scale -1.5e-05 is too small\nin one graph", "scale 3 is too small\nin another"),
     ],
