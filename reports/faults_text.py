@@ -1,12 +1,11 @@
 """The catalogue of faults in words: as a list, as one entry, and as the page docs/backend-faults.md."""
 
 import shlex
-import textwrap
 from collections.abc import Sequence
 
 from . import globs
 from .faults import SEVERITIES, Fault
-from .layout import Table
+from .layout import Table, wrapped
 from .text import count, place, printable, some
 
 _PAGE = """\
@@ -32,8 +31,7 @@ def listing(faults: Sequence[Fault], width: int) -> str:
     for heading, group in by_severity(faults).items():
         lines += ["", heading]
         for fault in group:
-            text = printable(f"{fault.id}: {fault.title}")
-            lines += textwrap.wrap(text, max(width, 40), initial_indent="  ", subsequent_indent="      ")
+            lines += wrapped(f"{fault.id}: {fault.title}", width, "  ", "      ")
     return "\n".join([*lines[1:], "", "For one fault in full: etsuite faults ID"])
 
 

@@ -1,14 +1,13 @@
 """What a fuzzing run found: for the terminal, as summary.md and as findings.json."""
 
 import shlex
-import textwrap
 from pathlib import Path
 
 import msgspec
 
 from etsuite.fuzz.state import FINDINGS_FILE, Cause, State
 from etsuite.reports.files import replace_file
-from etsuite.reports.layout import Table
+from etsuite.reports.layout import Table, wrapped
 from etsuite.reports.text import clip, count, first_line, markdown, place, printable, some, verdict_at
 from etsuite.reports.verdicts import WRONG_NUMBERS
 
@@ -59,9 +58,7 @@ def terminal(state: State, folder: Path, width: int) -> str:
         lines.append(heading)
         for cause in causes:
             first, indent = f"{count(len(cause.cases), 'graph'):>12}  ", " " * 14
-            lines += textwrap.wrap(
-                printable(sentence(cause)), max(width, 40), initial_indent=first, subsequent_indent=indent
-            )
+            lines += wrapped(sentence(cause), width, first, indent)
             if not cause.fault:
                 script = shlex.join(["python", str(folder / cause.script)]) if cause.script else ""
                 lines += [indent + printable(line) for line in (cause.problem, script) if line]

@@ -72,28 +72,31 @@ class Executor:
     ) -> None:
         self._config, self._registry, self._shared, self._send = config, registry, shared, send
         self._error: BaseException | None = None
-        self._catalogue = load_catalogue()
         option = config.option
         self.edit_loop: EditLoop | None = None
         if option.et_coverage or shared.recording:
             from etsuite.plugin import edit_loop
 
             self.edit_loop = edit_loop.EditLoop(config, flows, shared.recording)
-        self._pool: Pool | InProcess
+        self._pool = self._start_pool(flows, tick)
+        self._catalogue = load_catalogue()  # while the zygote starts
+
+    def _start_pool(self, flows: Sequence[TestFlow], tick: Callable[[], None]) -> Pool | InProcess:
+        config, option = self._config, self._config.option
         if option.et_in_process and runs_tests(config):
-            with _output_dropped(config):  # the imports print warnings that a worker keeps to itself
-                self._pool = InProcess(flows, option.et_stock, self._keep_error)
             config.add_cleanup(gc.unfreeze)  # or native modules report what collection froze as leaks, at exit
-            return
+            with _output_dropped(config):  # the imports print warnings that a worker keeps to itself
+                return InProcess(flows, option.et_stock, self._keep_error)
         settings = Settings(stock=option.et_stock, rerun=not option.et_no_rerun, timeout=option.et_timeout)
         if option.et_memory:
             settings = dataclasses.replace(settings, memory=int(option.et_memory * 2**30))
         if self.edit_loop:
             settings = dataclasses.replace(settings, traced=self.edit_loop.traced())
-        self._pool = Pool(flows, settings, tick)
-        config.add_cleanup(self._pool.close)
+        pool = Pool(flows, settings, tick)
+        config.add_cleanup(pool.close)
         if runs_tests(config):
-            self._pool.supervisor(flows[0], option.et_stock)  # it imports the backend while pytest collects
+            pool.supervisor(flows[0], option.et_stock)  # it imports the backend while pytest collects
+        return pool
 
     def begin(self, item: pytest.Item) -> None:
         slot = item.stash[SLOT]

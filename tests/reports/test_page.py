@@ -1,10 +1,14 @@
 """The HTML report, in a real browser that is offline."""
 
+import os
 import shutil
+import subprocess
+import sysconfig
 
 import pytest
 
 from etsuite.reports.record import Culprit
+from etsuite.reports.store import load_run
 from etsuite.reports.text import printable
 
 sync_api = pytest.importorskip("playwright.sync_api")
@@ -226,3 +230,19 @@ def test_causes_and_messages_fit_a_phone(open_report, result, store):
     for name in ("#causes", "#cases"):
         assert page.locator(name).evaluate("part => part.scrollWidth <= part.clientWidth && part.clientWidth <= 390")
         page.locator(f"{name} td.text a").click()
+
+
+def test_a_command_copied_from_a_real_run_repeats_its_failure(open_report, tmp_path):
+    def shell(command):
+        environment = {**os.environ, "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
+        subprocess.run(command, shell=True, cwd=tmp_path, env=environment, capture_output=True, check=True)
+
+    shell("etsuite run --flow xnnpack --et-case 'addmm[alpha=2.0]' --et-seed 7 --et-report-dir first")
+    first = load_run(tmp_path / "first")
+    page = open_report(first)
+    page.locator("#matrix .mark").first.click()
+    page.get_by_role("link", name="addmm[alpha=2.0]").click()
+    page.locator("dl").get_by_role("button").first.click()
+    shell(page.evaluate("navigator.clipboard.readText()") + " --et-report-dir again")
+    [before], [after] = first.results, load_run(tmp_path / "again").results
+    assert (after.case, after.verdict, after.worst) == ("addmm[alpha=2.0]", "mismatch", before.worst)
