@@ -42,9 +42,11 @@ class Triage:
 
     def cause_of(self, case: Case, sketch: Sketch, result: Result) -> Cause:
         search = self._reducer.start_search(case, SEED, sketch, result)
-        if not self._cut_to_known(search):
+        if cause := self._catalogued(search, is_cut=False):
+            return cause
+        if not (is_cut := self._cut_to_known(search)):
             _cut_to_wrong_output(search)
-        if cause := self._with_this_graph(search):
+        if cause := self._with_this_graph(search) or self._catalogued(search, is_cut):
             return cause
         self._say(f"shrinking {case.id}")
         try:
@@ -64,6 +66,14 @@ class Triage:
                 cause.problem = str(reason)
         return cause
 
+    def _catalogued(self, search: Search, is_cut: bool) -> Cause | None:
+        """The cause that the run has for its fault. If that takes certain operators, they must have failed alone."""
+        fault = self._catalogue.recognise(search.result, graph=graph_of(search.sketch.steps))
+        if not fault or (fault.operators and not is_cut):
+            return None
+        with self._lock:
+            return next((cause for cause in self._state.causes if cause.fault == fault.id), None)
+
     def _explain(self, case: Case, search: Search) -> Explanation:
         """On a graph that did not shrink, the experiments could take many minutes."""
         found = [Explanation(culprit=search.result.culprit, sentence="The search for a culprit ran out of time.")]
@@ -76,7 +86,7 @@ class Triage:
             alike = [cause for cause in self._state.causes if _fail_alike(cause.result, search.result)]
             patterns = [pattern for cause in sorted(alike, key=lambda c: -len(c.cases)) for pattern in cause.patterns]
         faults = [fault for fault in self._catalogue.ranked() if fault.could_give(search.result)]
-        patterns += [fault.operators for fault in faults if fault.operators and fault.graphs]
+        patterns += [fault.operators for fault in faults if fault.operators and (fault.graphs or fault.message)]
         graph, upstream = graph_of(search.sketch.steps), _behind_wrong_output(search)
         places = (frozenset(place) for pattern in patterns for place in itertools.islice(pattern.places(graph), 3))
         likely = [place for place in dict.fromkeys(places) if not upstream.isdisjoint(place)]

@@ -13,6 +13,7 @@ from torch import fx
 from etsuite.oracle import qdq
 from etsuite.oracle.replay import Outputs, Replay, is_float, op_name, producer
 from etsuite.oracle.rounding import Adjusting
+from etsuite.reports.patterns import FAMILIES
 from etsuite.reports.record import short_op
 
 # How near a tie a value must be, in steps of its scale, by what computed it.
@@ -21,9 +22,10 @@ _INTEGER_ERROR = 2.0**-16  # of the whole range: a fixed-point multiplier, and a
 _ANY_ERROR = 0.5
 
 # Integer kernels give the exact result of these before they round it. A backend may approximate any other.
-_ARITHMETIC = {"add", "sub", "rsub", "mul", "neg", "abs", "sum", "maximum", "minimum"}
-_EXACT = _ARITHMETIC | {"linear", "matmul", "mm", "bmm", "addmm", "relu", "relu6", "hardtanh", "clamp", "cat", "stack"}
-_EXACT |= {"conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "convolution", "pad", "where"}
+_SUMS = {"add", "sub", "rsub"}
+_EXACT = _SUMS | {"mul", "neg", "abs", "sum", "mean", "amax", "amin", "pad", "where"}
+_EXACT |= {"matmul", "mm", "bmm", "addmm", "repeat", "flip", "unsafe_view", "upsample_nearest2d"}
+_EXACT = _EXACT.union(*(FAMILIES[name] for name in ("layer", "clamp", "max_pool", "avg_pool", "join", "part", "move")))
 # At 8 bits, a table holds the exact result for every input. At 16 it interpolates.
 _TABLES = {"sigmoid", "tanh", "exp", "log", "rsqrt", "reciprocal", "erf", "gelu", "silu", "elu", "pow", "sqrt"}
 _TABLES |= {"hardswish", "hardsigmoid"}
@@ -75,11 +77,8 @@ def _widths(graph: fx.Graph) -> dict[fx.Node, float]:
         if qdq.is_quantize(node) and qdq.static_params(node):
             bits, made_by = qdq.bits_of(node), _quantized_before(node, quantized)
             exact = _EXACT | _TABLES if bits <= 8 else _EXACT
-            # Between two operators of arithmetic, a backend may stay in its wide integers and not round at all.
-            may_skip = made_by & _ARITHMETIC and _users_after(node) & _ARITHMETIC
-            width = max(
-                _ANY_ERROR if may_skip or made_by - exact else 0.0, _INTEGER_ERROR * 2**bits if made_by else 0.0
-            )
+            approximate = made_by - exact or _may_go_unrounded(node)
+            width = _ANY_ERROR if approximate else _INTEGER_ERROR * 2**bits if made_by else 0.0
             widths[node] = width + _FLOAT_ERROR * 2**bits
         elif node not in quantized and op_name(node) and short_op(op_name(node)) in _CANCELLING:
             widths[node] = _FLOAT_ERROR
@@ -92,5 +91,13 @@ def _quantized_before(node: fx.Node, quantized: set[fx.Node]) -> set[str]:
     return {name for source in sources for name in (short_op(op_name(source)), *_quantized_before(source, quantized))}
 
 
-def _users_after(node: fx.Node) -> set[str]:
-    return {short_op(op_name(user)) for dequantize in node.users for user in dequantize.users}
+def _may_go_unrounded(node: fx.Node) -> bool:
+    """Between two sums that work at one scale, a backend may stay in its wide integers."""
+    scale = _scale_of_sum(node.all_input_nodes[0])
+    return bool(scale) and any(_scale_of_sum(user) == scale for after in node.users for user in after.users)
+
+
+def _scale_of_sum(node: fx.Node) -> float:
+    """That of its widest operand. It is 0 for any other operator."""
+    operands = node.all_input_nodes if op_name(node) and short_op(op_name(node)) in _SUMS else []
+    return max((params.scale for params in map(qdq.static_params, operands) if params), default=0.0)

@@ -13,6 +13,7 @@ from etsuite.oracle.qdq import Lineage
 DB_PER_BIT = 1.25
 _IMPRECISE = 3.0  # bounds
 _SMALLEST_PART = 3  # elements: fewer can all be near zero by chance
+_SHARED_MOVE = 4  # every element counts as moving a step for each so many that the furthest moved
 _MARGIN = 1.5  # over the furthest of the runs with other roundings
 
 
@@ -74,28 +75,43 @@ def judge_chain(
     signal /= rms(signal) or 1.0
 
     def sizes(error: torch.Tensor) -> torch.Tensor:
-        return torch.stack(
-            [error.square().mean().sqrt(), error.abs().max(), error.mean(), (error * signal).mean()]
-        ).abs()
+        return torch.stack([error.square().mean().sqrt(), error.mean(), (error * signal).mean()]).abs()
 
     # Whatever the runs show, any element may be a step off, as after a single operator. A few may be.
     few = math.sqrt(min(1.0, 0.02 + 2 / count))
-    least = torch.tensor([few, 1.25, few**2 + few / math.sqrt(count), few**2 + few / math.sqrt(count)])
-    least[3] += 2.0 ** (bits - 16)  # a multiplier of 16 bits is off by a step at the ends of a 16-bit range
-    seen, furthest = sizes((got - wanted) / step), torch.zeros(4)
+    least = torch.tensor([few, few**2 + few / math.sqrt(count), few**2 + few / math.sqrt(count)])
+    least[2] += 2.0 ** (bits - 16)  # a multiplier of 16 bits is off by a step at the ends of a 16-bit range
+    error = (got - wanted) / step
+    seen, furthest, each_furthest = sizes(error), torch.zeros(3), torch.zeros_like(error)
     finite = torch.stack([torch.cat([t.reshape(-1) for t in side]).isfinite() for side in (actual, graph)]).all(0)
     for run in itertools.chain([graph], other_roundings):
         if [tensor.shape for tensor in run] == [tensor.shape for tensor in graph]:
             moved = torch.cat([tensor.double().reshape(-1) for tensor in run])[finite] - wanted
-            furthest = furthest.maximum(sizes(moved.nan_to_num(0.0, 0.0, 0.0) / step))
-        if (seen <= least + _MARGIN * furthest).all():
+            moved = moved.nan_to_num(0.0, 0.0, 0.0) / step
+            furthest, each_furthest = furthest.maximum(sizes(moved)), each_furthest.maximum(moved.abs())
+        bounds, each_bound = least + _MARGIN * furthest, _element_bounds(each_furthest)
+        if (seen <= bounds).all() and (error.abs() <= each_bound).all():
             break
-    texts = "is {:.3g} steps RMS", "has an element {:.3g} steps", "is on average {:.3g} steps", "is scaled {:.3g} steps"
+    worst = int((error.abs() / each_bound).argmax())
+    rows = [
+        *zip(
+            ("is {:.3g} steps RMS", "is on average {:.3g} steps", "is scaled {:.3g} steps"), seen, bounds, strict=True
+        ),
+        ("has an element {:.3g} steps", error[worst].abs(), each_bound[worst]),
+    ]
     checks = {
-        f"{text.format(size)} away from the quantized graph, where its roundings explain {bound:.3g}": size / bound
-        for text, size, bound in zip(texts, seen.tolist(), (least + _MARGIN * furthest).tolist(), strict=True)
+        f"{text.format(size)} away from the quantized graph, where its roundings explain {bound:.3g}": float(
+            size / bound
+        )
+        for text, size, bound in rows
     }
     return _worst_check(checks, actual, graph)
+
+
+def _element_bounds(moved: torch.Tensor) -> torch.Tensor:
+    """In steps. Few runs can miss what moves an element, so each counts as moving a part of what the furthest did."""
+    most = float(moved.max())
+    return 1.25 + _MARGIN * moved.clamp(min=min(most, math.ceil(most / _SHARED_MOVE - 0.01)))
 
 
 def _worst_check(checks: dict[str, float], actual: list[torch.Tensor], graph: list[torch.Tensor]) -> Finding:
