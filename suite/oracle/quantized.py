@@ -13,7 +13,7 @@ from etsuite.oracle.qdq import Lineage
 DB_PER_BIT = 1.25
 _IMPRECISE = 3.0  # bounds
 _SMALLEST_PART = 3  # elements: fewer can all be near zero by chance
-_SHARED_MOVE = 4  # every element counts as moving a step for each so many that the furthest moved
+_SHARED_MOVE = 0.25  # of what the furthest element moved, rounded up to whole steps
 _MARGIN = 1.5  # over the furthest of the runs with other roundings
 
 
@@ -89,29 +89,24 @@ def judge_chain(
             moved = torch.cat([tensor.double().reshape(-1) for tensor in run])[finite] - wanted
             moved = moved.nan_to_num(0.0, 0.0, 0.0) / step
             furthest, each_furthest = furthest.maximum(sizes(moved)), each_furthest.maximum(moved.abs())
+            furthest[2] = max(furthest[2], furthest[1] / 2)  # a lean in the larger values alone looks like a gain
         bounds, each_bound = least + _MARGIN * furthest, _element_bounds(each_furthest)
         if (seen <= bounds).all() and (error.abs() <= each_bound).all():
             break
     worst = int((error.abs() / each_bound).argmax())
-    rows = [
-        *zip(
-            ("is {:.3g} steps RMS", "is on average {:.3g} steps", "is scaled {:.3g} steps"), seen, bounds, strict=True
-        ),
-        ("has an element {:.3g} steps", error[worst].abs(), each_bound[worst]),
-    ]
+    found, allowed = [*seen.tolist(), abs(float(error[worst]))], [*bounds.tolist(), float(each_bound[worst])]
+    texts = "is {:.3g} steps RMS", "is on average {:.3g} steps", "is scaled {:.3g} steps", "has an element {:.3g} steps"
     checks = {
-        f"{text.format(size)} away from the quantized graph, where its roundings explain {bound:.3g}": float(
-            size / bound
-        )
-        for text, size, bound in rows
+        f"{text.format(size)} away from the quantized graph, where its roundings explain {bound:.3g}": size / bound
+        for text, size, bound in zip(texts, found, allowed, strict=True)
     }
     return _worst_check(checks, actual, graph)
 
 
 def _element_bounds(moved: torch.Tensor) -> torch.Tensor:
     """In steps. Few runs can miss what moves an element, so each counts as moving a part of what the furthest did."""
-    most = float(moved.max())
-    return 1.25 + _MARGIN * moved.clamp(min=min(most, math.ceil(most / _SHARED_MOVE - 0.01)))
+    most = round(float(moved.max()), 2)
+    return 1.25 + _MARGIN * moved.clamp(min=min(most, math.ceil(most * _SHARED_MOVE)))
 
 
 def _worst_check(checks: dict[str, float], actual: list[torch.Tensor], graph: list[torch.Tensor]) -> Finding:

@@ -1,0 +1,64 @@
+"""The bounds that are derived for each quantized chain."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from etsuite import HostRuntime
+from etsuite.oracle.quantized import judge_chain
+
+STEP = 0.02
+GRAPH = torch.linspace(-100, 100, 400).round() * STEP
+FIRST_HALF = torch.arange(400) < 200
+
+
+def verdict(error_in_steps, *moves_in_steps):
+    runs = ([GRAPH + STEP * move] for move in moves_in_steps)
+    return judge_chain([GRAPH + STEP * error_in_steps], [GRAPH], runs, 8, STEP).verdict
+
+
+def one_element(at, steps):
+    return steps * (torch.arange(400) == at)
+
+
+def test_an_element_may_be_as_far_off_as_the_roundings_move_that_element():
+    moves = 3.0 * FIRST_HALF
+    assert verdict(one_element(7, 3), moves) == "pass"
+    assert verdict(one_element(300, 2), moves) == "pass"
+    assert verdict(one_element(300, 3), moves) != "pass"
+
+
+def test_a_result_may_lean_only_as_far_as_the_roundings_do():
+    assert verdict(1.0 * FIRST_HALF, 1.0 * ~FIRST_HALF) == "pass"
+    assert verdict(1.0 * FIRST_HALF, one_element(7, 1)) != "pass"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_roundings_that_a_right_backend_makes_otherwise_are_no_failure(run_case, module, seed):
+    def forward(m, x):
+        ties = F.avg_pool2d(x, 2).sum((2, 3))
+        rounded_twice = torch.maximum(x, m.floor).relu()
+        return ties, rounded_twice
+
+    def build():
+        return module(forward, floor=nn.Parameter(torch.rand(4, 1, 1) - 0.3)), torch.randn(2, 4, 12, 12)
+
+    result = run_case("arm_tosa_int", build, seed=seed)
+    assert result.verdict == "pass", result.message
+
+
+class TooLoud(HostRuntime):
+    def run(self, trial, samples):
+        return [[1.02 * output for output in row] for row in super().run(trial, samples)]
+
+
+def test_a_small_gain_in_a_real_chain_fails(run_case, registry):
+    def build():
+        return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 16), nn.Linear(16, 8)), torch.randn(32, 8)
+
+    flow = registry.select(["xnnpack_static_int8"])[0]
+    assert run_case(flow, build).verdict == "pass"
+    assert run_case(dataclasses.replace(flow, runner=TooLoud()), build).verdict == "imprecise"
