@@ -77,7 +77,7 @@ def _widths(graph: fx.Graph) -> dict[fx.Node, float]:
         if qdq.is_quantize(node) and qdq.static_params(node):
             bits, made_by = qdq.bits_of(node), _quantized_before(node, quantized)
             exact = _EXACT | _TABLES if bits <= 8 else _EXACT
-            approximate = made_by - exact or _may_go_unrounded(node)
+            approximate = made_by - exact or (made_by and _may_go_unrounded(node))
             width = _ANY_ERROR if approximate else _INTEGER_ERROR * 2**bits if made_by else 0.0
             widths[node] = width + _FLOAT_ERROR * 2**bits
         elif node not in quantized and op_name(node) and short_op(op_name(node)) in _CANCELLING:
@@ -92,9 +92,12 @@ def _quantized_before(node: fx.Node, quantized: set[fx.Node]) -> set[str]:
 
 
 def _may_go_unrounded(node: fx.Node) -> bool:
-    """Between two sums that work at one scale, a backend may stay in its wide integers."""
+    """A backend may stay in wide integers between two sums at one scale, and may fuse a clamp that has a new scale."""
+    readers = [reader for dequantize in node.users for reader in dequantize.users if op_name(reader)]
+    clamps = [reader for reader in readers if short_op(op_name(reader)) in FAMILIES["clamp"]]
+    after_clamps = {qdq.static_params(user) for clamp in clamps for user in clamp.users if qdq.is_quantize(user)}
     scale = _scale_of_sum(node.all_input_nodes[0])
-    return bool(scale) and any(_scale_of_sum(user) == scale for after in node.users for user in after.users)
+    return bool(after_clamps - {qdq.static_params(node)} or (scale and scale in map(_scale_of_sum, readers)))
 
 
 def _scale_of_sum(node: fx.Node) -> float:

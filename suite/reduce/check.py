@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from etsuite.flow.trial import Trial
+from etsuite.oracle.finding import rms
 from etsuite.oracle.floats import limit_for, roundings, typical
 from etsuite.oracle.judge import Oracle
-from etsuite.oracle.quantized import DB_PER_BIT
+from etsuite.oracle.qdq import Lineage
+from etsuite.oracle.quantized import DB_PER_BIT, is_one_operator
 from etsuite.oracle.replay import is_float
 from etsuite.reports.record import Result
 
@@ -21,7 +23,7 @@ _CLOSE = """\
 from etsuite.steps.checking import check_close
 
 def check(actual, expected):
-    check_close(actual, expected, tolerances={}, biases={})
+    check_close(actual, expected, tolerances={}, biases={}, rms={})
 """
 _LOSS = """\
 from etsuite.steps.checking import check_loss
@@ -41,6 +43,7 @@ def save_outputs(path: Path, trial: Trial) -> None:
         "expected": [run.values for run in quantized.runs] if quantized else expected,
         "bits": [lineage.bits for lineage in quantized.lineage] if quantized else [None] * len(expected[0]),
         "steps": [params and params.scale for params in quantized.params] if quantized else [None] * len(expected[0]),
+        "roundings": [lineage.roundings for lineage in quantized.lineage] if quantized else [],
         "terms": trial.reference.longest_sum,
         "dtype": Oracle(trial.reference, precision).dtype,
         "parts": {at: numbers[0].flatten().tolist() for at, numbers in trial.reference.parts.items()},
@@ -58,7 +61,7 @@ def check_source(path: Path, result: Result, rewritten: list[list[Any]] | None =
         saved |= {"actual": rewritten or saved["expected"], "expected": saved["model"]}
     margin = math.sqrt(max(result.bound_ratio or 1.0, 1.0))
     tolerances: list[dict[str, Any]] = []
-    biases = {}
+    biases, spreads = {}, {}
     for at, (bits, step) in enumerate(zip(saved["bits"], saved["steps"], strict=True)):
         if not is_float(first := saved["expected"][0][at]) and not (torch.is_tensor(first) and first.is_complex()):
             either_dtype = str(getattr(first, "dtype", "")).removeprefix("torch.") in saved["other_dtypes"]
@@ -69,14 +72,16 @@ def check_source(path: Path, result: Result, rewritten: list[list[Any]] | None =
         if bits:
             atol = max(1.5 * (step or scale / 2 ** (bits - 2)), peak / margin)
             tolerances.append({"rtol": 0.0, "atol": _short(atol)})
-            if 0 < peak <= atol:
+            if 0 < peak <= atol and is_one_operator(Lineage(bits, saved["roundings"][at]), step):
                 biases[at] = _short(abs(float(error.mean())) / margin)
+            elif 0 < peak <= atol:
+                spreads[at] = _short(rms(error) / margin)
         else:
             bound = limit_for(dtype := saved["dtype"]) * roundings(dtype, saved["terms"]) * torch.finfo(dtype).eps
             seen = float((error.abs() / (wanted.abs() + (scale or 1.0))).max()) if peak else 0.0
             rtol = max(seen / margin, bound / 2) if margin > 1 else math.sqrt(bound)
             tolerances.append({"rtol": _short(rtol), "atol": _short(rtol * (scale or 1.0))})
-    return _CLOSE.format(tolerances, biases)
+    return _CLOSE.format(tolerances, biases, spreads)
 
 
 def _short(value: float) -> float:

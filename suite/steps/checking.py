@@ -5,9 +5,13 @@ from typing import Any
 
 
 def check_close(
-    actual: Sequence[Any], expected: Sequence[Any], tolerances: Sequence[Any], biases: Mapping[int, float]
+    actual: Sequence[Any],
+    expected: Sequence[Any],
+    tolerances: Sequence[Any],
+    biases: Mapping[int, float],
+    rms: Mapping[int, float],
 ) -> None:
-    """There is a tolerance for each output. `biases` holds the largest mean error of some."""
+    """There is a tolerance for each output. `biases` and `rms` hold the largest mean and RMS errors of some."""
     import torch
 
     assert len(actual) == len(expected), f"got {len(actual)} outputs, expected {len(expected)}"
@@ -16,6 +20,9 @@ def check_close(
     for at, limit in biases.items():
         bias = (actual[at] - expected[at]).mean().abs()
         assert bias <= limit, f"the mean error is {bias:.3g}"
+    for at, limit in rms.items():
+        error = (actual[at] - expected[at]).square().mean().sqrt()
+        assert error <= limit, f"the RMS error is {error:.3g}"
 
 
 def check_loss(actual: Sequence[Any], expected: Sequence[Any], floor: float, parts: Mapping[int, list[int]]) -> None:

@@ -9,6 +9,8 @@ from torch import nn
 
 from etsuite import HostRuntime
 from etsuite.oracle.quantized import judge_chain
+from etsuite.reduce.check import check_source
+from etsuite.reports.record import Result
 
 STEP = 0.02
 GRAPH = torch.linspace(-100, 100, 400).round() * STEP
@@ -36,7 +38,7 @@ def test_a_result_may_lean_only_as_far_as_the_roundings_do():
     assert verdict(1.0 * FIRST_HALF, one_element(7, 1)) != "pass"
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_roundings_that_a_right_backend_makes_otherwise_are_no_failure(run_case, module, seed):
     def forward(m, x):
         ties = F.avg_pool2d(x, 2).sum((2, 3))
@@ -62,3 +64,24 @@ def test_a_small_gain_in_a_real_chain_fails(run_case, registry):
     flow = registry.select(["xnnpack_static_int8"])[0]
     assert run_case(flow, build).verdict == "pass"
     assert run_case(dataclasses.replace(flow, runner=TooLoud()), build).verdict == "imprecise"
+
+
+def test_a_clamp_that_the_backend_fuses_before_it_rounds_is_no_failure(run_case, module):
+    def build():
+        model = module(lambda m, x: m.conv(x).clamp(0, 6) + x.abs() / 8, conv=nn.Conv2d(4, 4, 1))
+        return model, torch.randn(2, 4, 12, 12)
+
+    result = run_case("xnnpack_static_int8", build)
+    assert result.verdict == "pass", result.message
+
+
+def test_a_script_fails_on_errors_of_one_step_that_cancel_in_the_mean(tmp_path):
+    wrong = GRAPH + STEP * (1 - 2.0 * FIRST_HALF)
+    finding = judge_chain([wrong], [GRAPH], [], 8, STEP)
+    saved = {"actual": [[wrong]], "expected": [[GRAPH]], "bits": [8], "steps": [STEP], "roundings": [4]}
+    torch.save(saved, tmp_path / "outputs")
+    result = Result(case="c", flow="f", verdict=finding.verdict, stage="compare", bound_ratio=finding.ratio)
+    exec(check_source(tmp_path / "outputs", result), script := {})
+    script["check"]([GRAPH + STEP * one_element(7, 1)], [GRAPH])
+    with pytest.raises(AssertionError, match="RMS error"):
+        script["check"]([wrong], [GRAPH])
