@@ -22,6 +22,7 @@ from etsuite.oracle import qdq
 from etsuite.oracle.replay import Replay
 from etsuite.oracle.rounding import Adjusting
 from etsuite.pipeline.job import DEFAULT_STAGES, Job
+from etsuite.reports.record import FAILING
 from etsuite.workers.pool import Pool, Settings
 
 
@@ -138,6 +139,9 @@ def chains(graphs: str = "100", first: str = "0") -> None:
             results = [pool.run(Job(case, flow, stages=stages)) for case in cases]
             if broken := [result for result in results if result.stage == "corrupt" and result.fails_run]:
                 sys.exit(f"{broken[0].case}: {broken[0].message}")
+            for result in results:
+                if result.stage == "compare" and result.verdict in FAILING:
+                    print(f"fails as it is: {result.case}: {result.verdict}: {result.message}", file=sys.stderr)
             for name in OF_A_CHAIN:
                 caught = [r.metrics[name] for r in results if r.verdict == "pass" and name in r.metrics]
                 print(f"| `{flow.name}` | {name} | {len(caught)} | {sum(caught) / len(caught):.0%} |", flush=True)

@@ -3,6 +3,7 @@
 How far those runs move an output is how far a correct backend may be from it.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -97,7 +98,8 @@ def _may_go_unrounded(node: fx.Node) -> bool:
     clamps = [reader for reader in readers if short_op(op_name(reader)) in FAMILIES["clamp"]]
     after_clamps = {qdq.static_params(user) for clamp in clamps for user in clamp.users if qdq.is_quantize(user)}
     scale = _scale_of_sum(node.all_input_nodes[0])
-    return bool(after_clamps - {qdq.static_params(node)} or (scale and scale in map(_scale_of_sum, readers)))
+    at_one_scale = scale and any(math.isclose(scale, _scale_of_sum(reader), rel_tol=1e-5) for reader in readers)
+    return bool(at_one_scale or after_clamps - {qdq.static_params(node)})
 
 
 def _scale_of_sum(node: fx.Node) -> float:

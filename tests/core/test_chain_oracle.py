@@ -43,7 +43,8 @@ def test_roundings_that_a_right_backend_makes_otherwise_are_no_failure(run_case,
     def forward(m, x):
         ties = F.avg_pool2d(x, 2).sum((2, 3))
         rounded_twice = torch.maximum(x, m.floor).relu()
-        return ties, rounded_twice
+        never_rounded = x * 0.3 + 0.05 - 0.02
+        return ties, rounded_twice, never_rounded
 
     def build():
         return module(forward, floor=nn.Parameter(torch.rand(4, 1, 1) - 0.3)), torch.randn(2, 4, 12, 12)
