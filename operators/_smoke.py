@@ -118,6 +118,7 @@ _LABELS = {
     "fused_linear_no_bias": "batch_norm_relu",
     "fused": "conv2d_pad_conv2d",
     "quantized_after": "max_pool2d",
+    "returned_and_read": "linear_clamp_cat",
     # Programs
     "keywords": "out_of_order",
     "methods": "prefill_decode",

@@ -15,7 +15,7 @@ from etsuite.flow.definition import TestFlow
 from etsuite.fuzz import summary
 from etsuite.fuzz.choosing import Candidate, Chooser
 from etsuite.fuzz.state import Cause, State
-from etsuite.fuzz.triage import SEED, Triage, look_up
+from etsuite.fuzz.triage import SEED, Triage, relabel
 from etsuite.graphs.generator import graph_case, sketch_of
 from etsuite.pipeline.job import Job, Listener
 from etsuite.reach import REACH
@@ -67,8 +67,7 @@ class Campaign:
     def run(self) -> None:
         """Whatever ends it, what was found is saved."""
         torch.set_num_threads(1)
-        for cause in self._state.causes:
-            look_up(cause, self._catalogue)  # which may have grown
+        relabel(self._state, self._catalogue)
         try:
             with ThreadPoolExecutor(self._plan.jobs) as threads:
                 try:

@@ -105,10 +105,10 @@ class Triage:
         """The cause, and whether the run meets it for the first time."""
         graph, suspects = graph_of(search.sketch.steps), [other.name for other in explanation.suspects]
         with self._lock:
-            number = len(self._state.causes) + 1
+            number = max((cause.number for cause in self._state.causes), default=0) + 1
             found = Cause(number=number, result=search.result, graphs=[graph], culprit=explanation.culprit)
             found.suspects, found.problem = suspects, problem
-            look_up(found, self._catalogue)
+            _look_up(found, self._catalogue)
             if known := next((cause for cause in self._state.causes if _are_one(cause, found)), None):
                 known.graphs.append(graph)
                 return known, False
@@ -138,7 +138,18 @@ class Triage:
         return f"The script does NOT show the failure: {checked.problem}." if checked and checked.problem else ""
 
 
-def look_up(cause: Cause, catalogue: Catalogue) -> None:
+def relabel(state: State, catalogue: Catalogue) -> None:
+    """The catalogue may have grown since the run was stopped. Causes that it now knows as one fault become one."""
+    first_of: dict[str, Cause] = {}
+    for cause in state.causes:
+        _look_up(cause, catalogue)
+        if (first := first_of.setdefault(cause.fault or str(cause.number), cause)) is not cause:
+            first.graphs += cause.graphs
+            first.cases += cause.cases
+    state.causes = list(first_of.values())
+
+
+def _look_up(cause: Cause, catalogue: Catalogue) -> None:
     """A suspect does not count: most passes that touch a graph are suspects, and some have a known fault."""
     fault = catalogue.recognise(cause.result, [cause.culprit.name] if cause.culprit else [], cause.graphs[0])
     cause.fault, cause.title = (fault.id, fault.title) if fault else ("", "")

@@ -101,6 +101,8 @@ class RoundingErrors:
         in_place = any(tensor is value for tensor in inputs)
         if in_place and not node.target._schema.is_mutable:  # type: ignore[union-attr]
             return value
+        if short_op(op_name(node)) == "gelu" and not in_place:  # x (1 + erf) / 2, and the sum cancels where x < 0
+            return value + self._size * signs * inputs[0] / 2
         if short_op(op_name(node)) not in _APPROXIMATED:
             inexact = value.isfinite() & (value != value.to(self._dtype))
             if not inexact.any() or _is_among(value[inexact][0], others):

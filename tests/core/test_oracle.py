@@ -35,6 +35,13 @@ def verdict(oracle, *outputs):
     return oracle.judge([list(outputs)]).finding.verdict
 
 
+def test_the_usual_formula_for_gelu_passes_in_its_tail_and_the_other_approximation_does_not(oracle):
+    x = torch.linspace(-5, -2, 64)
+    judge = oracle(lambda m, x: F.gelu(x), x)
+    assert verdict(judge, x * ((torch.erf(x.double() * 0.5**0.5).float() + 1) * 0.5)) == "pass"
+    assert verdict(judge, F.gelu(x, approximate="tanh")) != "pass"
+
+
 def test_a_correct_long_sum_in_another_order_passes_and_a_small_gain_does_not(oracle):
     x, w = torch.randn(4, 4096), torch.randn(4096, 8)
     judge = oracle(lambda m, x, w: x @ w, x, w)

@@ -6,9 +6,11 @@ import json
 import pytest
 
 from etsuite.fuzz.campaign import Campaign, Plan
-from etsuite.fuzz.state import Settings, open_state
+from etsuite.fuzz.state import Cause, Settings, State, open_state
+from etsuite.fuzz.triage import relabel
 from etsuite.reports.faults import Catalogue, Fault
-from etsuite.reports.record import Culprit
+from etsuite.reports.patterns import Node
+from etsuite.reports.record import Culprit, Result
 
 
 def slipping():
@@ -43,3 +45,14 @@ def test_a_slip_is_one_new_cause_until_the_catalogue_has_it(registry, tmp_path):
     assert [(one["fault"], one["graphs"]) for one in hunt(Catalogue([known]))] == [("tanh", 2)]
     with pytest.raises(Exception, match="--seed was 0 and is 1"):
         open_state(tmp_path, Settings(flow.name, 1, (), {}))
+
+
+def test_causes_become_one_once_the_catalogue_knows_them_as_one_fault():
+    def cause(number, operator):
+        result = Result(case=f"graph[v1-{number}]", flow="f", verdict="error", stage="lower", message="no layout")
+        return Cause(number=number, result=result, graphs=[{"a": Node(operator, ())}], cases=[result.case])
+
+    state = State(settings=Settings("f", 0, (), {}), causes=[cause(1, "relu"), cause(2, "mul"), cause(3, "clamp")])
+    fault = Fault(id="clamps", title="No clamps", severity="fails", flows=["f"], message="layout", pattern="@clamp")
+    relabel(state, Catalogue([fault]))
+    assert [(one.number, one.fault, len(one.cases)) for one in state.causes] == [(1, "clamps", 2), (2, "", 1)]

@@ -1,0 +1,80 @@
+"""Graphs that `etsuite fuzz` found and shrank. Each shows a fault that no other family does."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from etsuite.cases.operands import constant, layer, state, tensor, weight
+from etsuite.cases.values import between
+from etsuite.operators._chain import CONV
+from etsuite.operators._chain import step as graph
+from etsuite.operators._declare import forms
+
+_IMAGE, _SIGNAL, _ROWS = tensor(2, 4, 5, 6), tensor(2, 4, 7), tensor(3, 4)
+_VOLUME = tensor(1, 4, 3, 5, 6)
+_NARROW = tensor(2, 4, 5, 6, values=between(-0.1, 0.1))  # a variance so small that eps matters
+_CONV1D, _CONV3D, _TRANSPOSED = "conv1d convolution", "conv3d convolution", "conv_transpose2d convolution"
+
+
+def _returned_and_read(x: Tensor, producer: Any, reader: Any, *others: Tensor) -> tuple[Tensor, Tensor]:
+    y = producer(x)
+    return y, reader(y, *others)
+
+
+def _attention(x: Tensor, values: Tensor, conv: Any) -> Tensor:
+    y = conv(x)
+    return F.scaled_dot_product_attention(y, y, values)
+
+
+def _shared_conv1d(x: Tensor, y: Tensor, filters: Tensor) -> tuple[Tensor, Tensor]:
+    return F.conv1d(x, filters), F.conv1d(y, filters)
+
+
+# The functions of torch itself leave a default eps out of the exported call. Those of torch.nn write it.
+default_eps = forms(
+    "default_eps",
+    None,
+    layer_norm=graph("layer_norm", torch.layer_norm, _NARROW, [6], weight(6), weight(6)),
+    group_norm=graph("group_norm", torch.group_norm, _NARROW, 2, weight(4), weight(4)),
+)
+_conv, _linear = layer(nn.Conv2d, 4, 4, 1), layer(nn.Linear, 4, 4)
+returned = forms(
+    "returned_and_read",
+    None,
+    tags=["chain"],
+    conv2d_sigmoid=graph(f"{CONV} sigmoid", _returned_and_read, _IMAGE, _conv, torch.sigmoid),
+    conv2d_scalar=graph(f"{CONV} sub", _returned_and_read, _IMAGE, _conv, lambda y: y - 3),
+    add_grouped_transposed=graph(
+        f"add {_TRANSPOSED}",
+        lambda x, y, conv: _returned_and_read(x, y.add, conv),
+        _IMAGE,
+        _IMAGE,
+        layer(nn.ConvTranspose2d, 4, 4, 2, 2, groups=2),
+    ),
+    linear_clamp_cat=graph(
+        "linear clamp cat", _returned_and_read, _ROWS, _linear, lambda y, z: torch.cat([z, y.clamp(0, 1)], 1), _ROWS
+    ),
+)
+found = forms(
+    "found",
+    None,
+    tags=["chain"],
+    counting_buffer=graph("add", lambda x, total: x + total.add_(0.125), _ROWS, state(4)).tagged("state"),
+    shared_conv1d=graph(_CONV1D, _shared_conv1d, _SIGNAL, _SIGNAL, weight(4, 4, 1)).tagged("shared"),
+    attention_after_conv2d=graph(f"{CONV} scaled_dot_product_attention", _attention, _IMAGE, _IMAGE, _conv),
+    attention_flattened=graph(
+        "scaled_dot_product_attention flatten", lambda x: F.scaled_dot_product_attention(x, x, x).flatten(1), _IMAGE
+    ),
+    cat_before_transposed_conv1d=graph(
+        "cat conv_transpose1d convolution",
+        lambda x, y, conv: conv(torch.cat([y, x], 1)),
+        _SIGNAL,
+        constant(2, 4, 7),
+        layer(nn.ConvTranspose1d, 8, 16, 2, 2, output_padding=1, groups=8, bias=False),
+    ),
+    conv3d_stride_3=graph(_CONV3D, layer(nn.Conv3d, 4, 8, 1, (1, 3, 1)), _VOLUME),
+    conv3d_padded_depth=graph(_CONV3D, layer(nn.Conv3d, 2, 2, (2, 1, 1), padding=(2, 0, 0)), tensor(1, 2, 2, 2, 2)),
+    transposed_one_row=graph(_TRANSPOSED, layer(nn.ConvTranspose2d, 2, 2, (2, 1), 2, (1, 0), 1), tensor(2, 2, 1, 2)),
+)
