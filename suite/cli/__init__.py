@@ -1,5 +1,7 @@
 """The `etsuite` command."""
 
+import os
+import signal
 import sys
 from typing import Any
 
@@ -55,6 +57,9 @@ def main() -> None:
     except (UsageError, ReportError) as error:
         typer.echo("error: " + "\n".join(printable_lines(str(error))), err=True)
         sys.exit(_USAGE)
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again, as it flushes at exit
+        sys.exit(128 + signal.SIGPIPE)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
     except typer.TyperException as error:
