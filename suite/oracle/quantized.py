@@ -14,6 +14,7 @@ DB_PER_BIT = 1.25
 _IMPRECISE = 3.0  # bounds
 _SMALLEST_PART = 3  # elements: fewer can all be near zero by chance
 _SHARED_MOVE = 0.25  # of what the furthest element moved, rounded up to whole steps
+_PEAK_OF_NOISE = 4  # times its RMS, less the half step that ties alone give
 _MARGIN = 1.5  # over the furthest of the runs with other roundings
 
 
@@ -90,7 +91,7 @@ def judge_chain(
             moved = moved.nan_to_num(0.0, 0.0, 0.0) / step
             furthest, each_furthest = furthest.maximum(sizes(moved)), each_furthest.maximum(moved.abs())
             furthest[2] = max(furthest[2], furthest[1] / 2)  # a lean in the larger values alone looks like a gain
-        bounds, each_bound = least + _MARGIN * furthest, _element_bounds(each_furthest)
+        bounds, each_bound = least + _MARGIN * furthest, _element_bounds(each_furthest, float(furthest[0]))
         if (seen <= bounds).all() and (error.abs() <= each_bound).all():
             break
     worst = int((error.abs() / each_bound).argmax())
@@ -103,10 +104,14 @@ def judge_chain(
     return _worst_check(checks, actual, graph)
 
 
-def _element_bounds(moved: torch.Tensor) -> torch.Tensor:
-    """In steps. Few runs can miss what moves an element, so each counts as moving a part of what the furthest did."""
+def _element_bounds(moved: torch.Tensor, noise: float) -> torch.Tensor:
+    """In steps. Few runs can miss what moves an element, so each counts as moving a part of what the furthest did.
+
+    In a deep network one tie changes all later roundings. Then the errors are `noise`, and any element may be its peak.
+    """
     most = round(float(moved.max()), 2)
-    return 1.25 + _MARGIN * moved.clamp(min=min(most, math.ceil(most * _SHARED_MOVE)))
+    shared = max(math.ceil(most * _SHARED_MOVE), _PEAK_OF_NOISE * (noise - 0.5))
+    return 1.25 + _MARGIN * moved.clamp(min=min(most, shared))
 
 
 def _worst_check(checks: dict[str, float], actual: list[torch.Tensor], graph: list[torch.Tensor]) -> Finding:

@@ -33,6 +33,12 @@ def test_an_element_may_be_as_far_off_as_the_roundings_move_that_element():
     assert verdict(one_element(300, 3), moves) != "pass"
 
 
+def test_where_the_roundings_give_noise_another_draw_of_it_passes():
+    generator = torch.Generator().manual_seed(0)
+    noise = [(4 * torch.randn(400, generator=generator)).round() for _ in range(32)]
+    assert {verdict(error, *noise[:12]) for error in noise[12:]} == {"pass"}
+
+
 def test_a_result_may_lean_only_as_far_as_the_roundings_do():
     assert verdict(1.0 * FIRST_HALF, 1.0 * ~FIRST_HALF) == "pass"
     assert verdict(1.0 * FIRST_HALF, one_element(7, 1)) != "pass"
