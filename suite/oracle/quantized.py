@@ -14,7 +14,8 @@ DB_PER_BIT = 1.25
 _IMPRECISE = 3.0  # bounds
 _SMALLEST_PART = 3  # elements: fewer can all be near zero by chance
 _SHARED_MOVE = 0.25  # of what the furthest element moved, rounded up to whole steps
-_PEAK_OF_NOISE = 4  # times its RMS, less the half step that ties alone give
+_NOISE_OF_TIES = 0.6  # steps RMS: what is beyond this has been amplified
+_PEAK_OF_NOISE = 4  # times its RMS
 _MARGIN = 1.5  # over the furthest of the runs with other roundings
 
 
@@ -83,15 +84,17 @@ def judge_chain(
     least = torch.tensor([few, few**2 + few / math.sqrt(count), few**2 + few / math.sqrt(count)])
     least[2] += 2.0 ** (bits - 16)  # a multiplier of 16 bits is off by a step at the ends of a 16-bit range
     error = (got - wanted) / step
-    seen, furthest, each_furthest = sizes(error), torch.zeros(3), torch.zeros_like(error)
+    seen, furthest, each_furthest, noise = sizes(error), torch.zeros(3), torch.zeros_like(error), 0.0
     finite = torch.stack([torch.cat([t.reshape(-1) for t in side]).isfinite() for side in (actual, graph)]).all(0)
     for run in itertools.chain([graph], other_roundings):
         if [tensor.shape for tensor in run] == [tensor.shape for tensor in graph]:
             moved = torch.cat([tensor.double().reshape(-1) for tensor in run])[finite] - wanted
             moved = moved.nan_to_num(0.0, 0.0, 0.0) / step
             furthest, each_furthest = furthest.maximum(sizes(moved)), each_furthest.maximum(moved.abs())
+            noise = max(noise, rms(moved - moved.mean()) - _NOISE_OF_TIES)
+            furthest[1:].clamp_(min=_PEAK_OF_NOISE * noise / math.sqrt(count))
             furthest[2] = max(furthest[2], furthest[1] / 2)  # a lean in the larger values alone looks like a gain
-        bounds, each_bound = least + _MARGIN * furthest, _element_bounds(each_furthest, float(furthest[0]))
+        bounds, each_bound = least + _MARGIN * furthest, _element_bounds(each_furthest, noise)
         if (seen <= bounds).all() and (error.abs() <= each_bound).all():
             break
     worst = int((error.abs() / each_bound).argmax())
@@ -110,7 +113,7 @@ def _element_bounds(moved: torch.Tensor, noise: float) -> torch.Tensor:
     In a deep network one tie changes all later roundings. Then the errors are `noise`, and any element may be its peak.
     """
     most = round(float(moved.max()), 2)
-    shared = max(math.ceil(most * _SHARED_MOVE), _PEAK_OF_NOISE * (noise - 0.5))
+    shared = max(math.ceil(most * _SHARED_MOVE), _PEAK_OF_NOISE * noise)
     return 1.25 + _MARGIN * moved.clamp(min=min(most, shared))
 
 

@@ -27,7 +27,7 @@ def one_element(at, steps):
 
 
 def test_an_element_may_be_as_far_off_as_the_roundings_move_that_element():
-    moves = 3.0 * FIRST_HALF
+    moves = 3.0 * (torch.arange(400) < 10)
     assert verdict(one_element(7, 3), moves) == "pass"
     assert verdict(one_element(300, 2), moves) == "pass"
     assert verdict(one_element(300, 3), moves) != "pass"
