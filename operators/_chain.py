@@ -6,7 +6,7 @@ from torch import Tensor
 
 from etsuite.cases.calls import Call, call
 
-CONV, PAD = "conv2d convolution", "constant_pad_nd pad"
+CONV, TRANSPOSED, PAD = "conv2d convolution", "conv_transpose2d convolution", "constant_pad_nd pad"
 
 
 def step(ops: str, function: Any, *args: Any, **kwargs: Any) -> Call:

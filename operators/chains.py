@@ -12,7 +12,7 @@ from etsuite.cases.calls import Call
 from etsuite.cases.case import Cases
 from etsuite.cases.operands import constant, index, layer, mask, tensor, weight
 from etsuite.cases.values import between, positive
-from etsuite.operators._chain import CONV, PAD, chain, step
+from etsuite.operators._chain import CONV, PAD, TRANSPOSED, chain, step
 from etsuite.operators._declare import cases
 
 OUT = (2, 4, 5, 6)  # what every rank-4 producer gives
@@ -152,23 +152,22 @@ depthwise = after(
     _from(CONV, nn.Conv2d, (2, 2, 5, 6), 2, 4, 3, padding=1, groups=2),
     _some("relu", "batch_norm", "hardtanh", "relu_cat", "conv2d", "add_last_dim"),
 )
-_TRANSPOSED = "conv_transpose2d convolution"
 transposed = after(
-    "conv_transpose2d", _from(_TRANSPOSED, nn.ConvTranspose2d, (2, 3, 2, 3), 3, 4, (3, 2), stride=2), COMMON | _FUSED
+    "conv_transpose2d", _from(TRANSPOSED, nn.ConvTranspose2d, (2, 3, 2, 3), 3, 4, (3, 2), stride=2), COMMON | _FUSED
 )
 grouped_transposed = after(
     "grouped_conv_transpose2d",
-    _from(_TRANSPOSED, nn.ConvTranspose2d, (2, 4, 4, 5), 4, 4, 2, groups=2),
+    _from(TRANSPOSED, nn.ConvTranspose2d, (2, 4, 4, 5), 4, 4, 2, groups=2),
     _some("relu", "batch_norm", "batch_norm_relu", "hardtanh"),
 )
 narrowing_transposed = after(
     "narrowing_conv_transpose2d",
-    _from(_TRANSPOSED, nn.ConvTranspose2d, (2, 6, 4, 5), 6, 4, 2, groups=2),
+    _from(TRANSPOSED, nn.ConvTranspose2d, (2, 6, 4, 5), 6, 4, 2, groups=2),
     _some("batch_norm"),
 )
 square_transposed = after(
     "square_conv_transpose2d",
-    _from(_TRANSPOSED, nn.ConvTranspose2d, (2, 4, 4, 5), 4, 4, 2, bias=False),
+    _from(TRANSPOSED, nn.ConvTranspose2d, (2, 4, 4, 5), 4, 4, 2, bias=False),
     _some("batch_norm"),
 )
 max_pool2d = after(
@@ -262,5 +261,5 @@ max_pool2d_after = before(
 avg_pool2d_after = before(
     "avg_pool2d", step("avg_pool2d", F.avg_pool2d, ..., 3, 2, 1, count_include_pad=False), ["pad", "permute"]
 )
-conv_transpose2d_after = before("conv_transpose2d", step(_TRANSPOSED, layer(nn.ConvTranspose2d, 4, 3, 2), ...), ["pad"])
+conv_transpose2d_after = before("conv_transpose2d", step(TRANSPOSED, layer(nn.ConvTranspose2d, 4, 3, 2), ...), ["pad"])
 linear_after = before("linear", step("linear", layer(nn.Linear, 6, 3), ...), ["permute", "view", "slice", "expand"])

@@ -13,7 +13,7 @@ from etsuite.cases.calls import Call
 from etsuite.cases.case import Cases
 from etsuite.cases.operands import constant, index, layer, mask, tensor, weight
 from etsuite.cases.values import between, exactly, nonzero, positive, ties, unit, wide
-from etsuite.operators._chain import CONV, PAD, chain, step, together
+from etsuite.operators._chain import CONV, PAD, TRANSPOSED, chain, step, together
 from etsuite.operators._declare import cases
 
 SHAPE = (2, 3, 4, 5)
@@ -23,7 +23,6 @@ _POSITIVE, _UNIT, _WIDE = (tensor(*SHAPE, values=values) for values in (positive
 _DIVISOR, _TIED = tensor(4, 1, values=nonzero), (tensor(*SHAPE, values=ties), tensor(4, 5, values=ties))
 _INTEGERS, _SHIFTS = tensor(4, 5, dtype=torch.int32), tensor(5, dtype=torch.int32, values=between(0, 3))
 _FLAGS = tensor(3, 4, 5, dtype=torch.bool), tensor(3, 4, 1, dtype=torch.bool)
-_TRANSPOSED = "conv_transpose2d convolution"
 
 
 def _dense(**calls: Call) -> Cases:
@@ -110,9 +109,9 @@ layers = _dense(
     conv3d=_layer(
         "conv3d convolution", nn.Conv3d, tensor(1, 2, 6, 7, 9), 2, 3, (1, 2, 3), (3, 2, 1), (0, 1, 2), (1, 3, 2)
     ),
-    conv_transpose2d=_layer(_TRANSPOSED, nn.ConvTranspose2d, tensor(2, 4, 4, 5), 4, 6, (4, 3), (3, 2), (2, 1), (1, 0)),
+    conv_transpose2d=_layer(TRANSPOSED, nn.ConvTranspose2d, tensor(2, 4, 4, 5), 4, 6, (4, 3), (3, 2), (2, 1), (1, 0)),
     conv_transpose2d_grouped=_layer(
-        _TRANSPOSED, nn.ConvTranspose2d, tensor(2, 4, 3, 4), 4, 6, (2, 3), (2, 3), (0, 1), groups=2
+        TRANSPOSED, nn.ConvTranspose2d, tensor(2, 4, 3, 4), 4, 6, (2, 3), (2, 3), (0, 1), groups=2
     ),
     max_pool2d=together(
         step("max_pool2d", F.max_pool2d, IMAGE, (2, 3), (3, 2), (0, 1)),

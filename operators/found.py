@@ -8,19 +8,14 @@ from torch import Tensor, nn
 
 from etsuite.cases.operands import constant, layer, state, tensor, weight
 from etsuite.cases.values import between
-from etsuite.operators._chain import CONV
+from etsuite.operators._chain import CONV, TRANSPOSED, fork, same
 from etsuite.operators._chain import step as graph
 from etsuite.operators._declare import forms
 
 _IMAGE, _SIGNAL, _ROWS = tensor(2, 4, 5, 6), tensor(2, 4, 7), tensor(3, 4)
 _VOLUME = tensor(1, 4, 3, 5, 6)
 _NARROW = tensor(2, 4, 5, 6, values=between(-0.1, 0.1))  # a variance so small that eps matters
-_CONV1D, _CONV3D, _TRANSPOSED = "conv1d convolution", "conv3d convolution", "conv_transpose2d convolution"
-
-
-def _returned_and_read(x: Tensor, producer: Any, reader: Any, *others: Tensor) -> tuple[Tensor, Tensor]:
-    y = producer(x)
-    return y, reader(y, *others)
+_CONV1D, _CONV3D = "conv1d convolution", "conv3d convolution"
 
 
 def _attention(x: Tensor, values: Tensor, conv: Any) -> Tensor:
@@ -44,17 +39,21 @@ returned = forms(
     "returned_and_read",
     None,
     tags=["chain"],
-    conv2d_sigmoid=graph(f"{CONV} sigmoid", _returned_and_read, _IMAGE, _conv, torch.sigmoid),
-    conv2d_scalar=graph(f"{CONV} sub", _returned_and_read, _IMAGE, _conv, lambda y: y - 3),
+    conv2d_sigmoid=graph(f"{CONV} sigmoid", fork, _IMAGE, _conv, same, torch.sigmoid),
+    conv2d_scalar=graph(f"{CONV} sub", fork, _IMAGE, _conv, same, lambda y: y - 3),
     add_grouped_transposed=graph(
-        f"add {_TRANSPOSED}",
-        lambda x, y, conv: _returned_and_read(x, y.add, conv),
+        f"add {TRANSPOSED}",
+        lambda x, y, conv: fork(x, y.add, same, conv),
         _IMAGE,
         _IMAGE,
         layer(nn.ConvTranspose2d, 4, 4, 2, 2, groups=2),
     ),
     linear_clamp_cat=graph(
-        "linear clamp cat", _returned_and_read, _ROWS, _linear, lambda y, z: torch.cat([z, y.clamp(0, 1)], 1), _ROWS
+        "linear clamp cat",
+        lambda x, linear, z: fork(x, linear, same, lambda y: torch.cat([z, y.clamp(0, 1)], 1)),
+        _ROWS,
+        _linear,
+        _ROWS,
     ),
 )
 found = forms(
@@ -76,5 +75,5 @@ found = forms(
     ),
     conv3d_stride_3=graph(_CONV3D, layer(nn.Conv3d, 4, 8, 1, (1, 3, 1)), _VOLUME),
     conv3d_padded_depth=graph(_CONV3D, layer(nn.Conv3d, 2, 2, (2, 1, 1), padding=(2, 0, 0)), tensor(1, 2, 2, 2, 2)),
-    transposed_one_row=graph(_TRANSPOSED, layer(nn.ConvTranspose2d, 2, 2, (2, 1), 2, (1, 0), 1), tensor(2, 2, 1, 2)),
+    transposed_one_row=graph(TRANSPOSED, layer(nn.ConvTranspose2d, 2, 2, (2, 1), 2, (1, 0), 1), tensor(2, 2, 1, 2)),
 )

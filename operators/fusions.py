@@ -11,10 +11,9 @@ from etsuite.cases.calls import Call
 from etsuite.cases.case import Cases
 from etsuite.cases.operands import constant, index, layer, tensor, weight
 from etsuite.cases.values import between, exactly, positive
-from etsuite.operators._chain import CONV, PAD, chain, step
+from etsuite.operators._chain import CONV, PAD, TRANSPOSED, chain, step
 from etsuite.operators._declare import cases, forms
 
-_TRANSPOSED = "conv_transpose2d convolution"
 _IMAGE = tensor(2, 4, 7, 9)
 _relu = step("relu", torch.relu, ...)
 _hardtanh = step("hardtanh", F.hardtanh, ..., -0.75, 1.25)
@@ -63,11 +62,11 @@ reflected = fused(
     {label: _RANK4[label] for label in ("batch_norm", "relu")},
 )
 transposed = fused(
-    "conv_transpose2d", _layer(_TRANSPOSED, nn.ConvTranspose2d, tensor(2, 4, 3, 4), 4, 6, **_SPREAD), _RANK4
+    "conv_transpose2d", _layer(TRANSPOSED, nn.ConvTranspose2d, tensor(2, 4, 3, 4), 4, 6, **_SPREAD), _RANK4
 )
 dilated_transposed = fused(
     "dilated_conv_transpose2d",
-    _layer(_TRANSPOSED, nn.ConvTranspose2d, tensor(2, 4, 3, 4), 4, 6, (2, 3), (2, 1), dilation=(1, 2), bias=False),
+    _layer(TRANSPOSED, nn.ConvTranspose2d, tensor(2, 4, 3, 4), 4, 6, (2, 3), (2, 1), dilation=(1, 2), bias=False),
     {label: _RANK4[label] for label in ("batch_norm", "relu")},
 )
 conv1d = fused("conv1d", _layer("conv1d convolution", nn.Conv1d, tensor(2, 4, 14), 4, 6, 4, 3, 1, 2, 2), _RANK3)

@@ -3,13 +3,13 @@
 import os
 import shutil
 import subprocess
-import sysconfig
 
 import pytest
 
 from etsuite.reports.record import Culprit
 from etsuite.reports.store import load_run
 from etsuite.reports.text import printable
+from etsuite.workers.loading import search_path
 
 sync_api = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -234,7 +234,7 @@ def test_causes_and_messages_fit_a_phone(open_report, result, store):
 
 def test_a_command_copied_from_a_real_run_repeats_its_failure(open_report, tmp_path):
     def shell(command):
-        environment = {**os.environ, "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
+        environment = {**os.environ, "PATH": search_path()}
         subprocess.run(command, shell=True, cwd=tmp_path, env=environment, capture_output=True, check=True)
 
     shell("etsuite run --flow xnnpack --et-case 'addmm[alpha=2.0]' --et-seed 7 --et-report-dir first")
