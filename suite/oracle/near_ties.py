@@ -13,7 +13,7 @@ from torch import fx
 
 from etsuite.oracle import qdq
 from etsuite.oracle.replay import Outputs, Replay, is_float, op_name, producer
-from etsuite.oracle.rounding import Adjusting
+from etsuite.oracle.rounding import Adjust, Adjusting
 from etsuite.reports.patterns import FAMILIES
 from etsuite.reports.record import short_op
 
@@ -42,14 +42,32 @@ def has_fixed_scales(graph: fx.Graph) -> bool:
 
 
 def runs_with_other_roundings(replay: Replay, samples: Sequence[Sequence[Any]]) -> Iterator[list[Outputs]]:
-    """All up, all down, and then at random, without end."""
+    """All up, all down, without the roundings that a backend may skip, and then at random, without end."""
+
+    def run(adjust: Adjust) -> list[Outputs]:
+        return replay.run(samples, partial(Adjusting, adjust=adjust))
+
     graphs = [module.graph for module in replay.module.modules() if isinstance(module, fx.GraphModule)]
     widths = {node: width for graph in (replay.graph, *graphs) for node, width in _widths(graph).items()}
     generator = torch.Generator().manual_seed(0)
     for lean in (1, -1):
-        yield replay.run(samples, partial(Adjusting, adjust=partial(_round, widths, generator, lean)))
+        yield run(partial(_round, widths, generator, lean))
+    if skipped := {node for node, width in widths.items() if width >= _ANY_ERROR and _may_go_unrounded(node)}:
+        yield run(partial(_skip_rounding, skipped, {}))
     while True:
-        yield replay.run(samples, partial(Adjusting, adjust=partial(_round, widths, generator, 0)))
+        yield run(partial(_round, widths, generator, 0))
+
+
+def _skip_rounding(
+    skipped: set[fx.Node], unrounded: dict[fx.Node, torch.Tensor], node: fx.Node, inputs: list[Any], result: Any
+) -> Any:
+    """What a `skipped` quantize node was given comes back from its dequantize, clamped but not rounded."""
+    if node in skipped and (params := qdq.static_params(node)):
+        low, high = ((limit - params.zero_point) * params.scale for limit in node.args[3:5])
+        unrounded[node] = inputs[0].clamp(low, high)
+    elif qdq.is_dequantize(node) and node.args[0] in unrounded:
+        return result.copy_(unrounded[node.args[0]])
+    return result
 
 
 def _round(

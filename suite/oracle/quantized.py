@@ -7,16 +7,13 @@ from collections.abc import Iterable
 
 import torch
 
+from etsuite.oracle.chain_bounds import ChainBounds
 from etsuite.oracle.finding import Finding, element, pooled, rms, snr_db
 from etsuite.oracle.qdq import Lineage
 
 DB_PER_BIT = 1.25
 _IMPRECISE = 3.0  # bounds
 _SMALLEST_PART = 3  # elements: fewer can all be near zero by chance
-_SHARED_MOVE = 0.25  # of what the furthest element moved, rounded up to whole steps
-_NOISE_OF_TIES = 0.6  # steps RMS: what is beyond this has been amplified
-_PEAK_OF_NOISE = 4  # times its RMS
-_MARGIN = 1.5  # over the furthest of the runs with other roundings
 
 
 def is_one_operator(lineage: Lineage, step: float | None) -> bool:
@@ -70,51 +67,23 @@ def judge_chain(
     Each of those runs can only widen the bounds, so they are taken only until the output is within them.
     """
     got, wanted = pooled(actual, graph)
-    if not (count := got.numel()):
+    if not got.numel():
         return Finding(ratio=0.0)
     step = step or max(float(wanted.abs().max()) / 2 ** (bits - 1), torch.finfo(torch.float32).tiny)
-    signal = wanted - wanted.mean()
-    signal /= rms(signal) or 1.0
-
-    def sizes(error: torch.Tensor) -> torch.Tensor:
-        return torch.stack([error.square().mean().sqrt(), error.mean(), (error * signal).mean()]).abs()
-
-    # Whatever the runs show, any element may be a step off, as after a single operator. A few may be.
-    few = math.sqrt(min(1.0, 0.02 + 2 / count))
-    least = torch.tensor([few, few**2 + few / math.sqrt(count), few**2 + few / math.sqrt(count)])
-    least[2] += 2.0 ** (bits - 16)  # a multiplier of 16 bits is off by a step at the ends of a 16-bit range
-    error = (got - wanted) / step
-    seen, furthest, each_furthest, noise = sizes(error), torch.zeros(3), torch.zeros_like(error), 0.0
+    error, bounds = (got - wanted) / step, ChainBounds(wanted, bits)
     finite = torch.stack([torch.cat([t.reshape(-1) for t in side]).isfinite() for side in (actual, graph)]).all(0)
     for run in itertools.chain([graph], other_roundings):
         if [tensor.shape for tensor in run] == [tensor.shape for tensor in graph]:
             moved = torch.cat([tensor.double().reshape(-1) for tensor in run])[finite] - wanted
-            moved = moved.nan_to_num(0.0, 0.0, 0.0) / step
-            furthest, each_furthest = furthest.maximum(sizes(moved)), each_furthest.maximum(moved.abs())
-            noise = max(noise, rms(moved - moved.mean()) - _NOISE_OF_TIES)
-            furthest[1:].clamp_(min=_PEAK_OF_NOISE * noise / math.sqrt(count))
-            furthest[2] = max(furthest[2], furthest[1] / 2)  # a lean in the larger values alone looks like a gain
-        bounds, each_bound = least + _MARGIN * furthest, _element_bounds(each_furthest, noise)
-        if (seen <= bounds).all() and (error.abs() <= each_bound).all():
+            bounds.widen(moved.nan_to_num(0.0, 0.0, 0.0) / step)
+        measures = bounds.measure(error)
+        if all(size <= bound for size, bound in measures.values()):
             break
-    worst = int((error.abs() / each_bound).argmax())
-    found, allowed = [*seen.tolist(), abs(float(error[worst]))], [*bounds.tolist(), float(each_bound[worst])]
-    texts = "is {:.3g} steps RMS", "is on average {:.3g} steps", "is scaled {:.3g} steps", "has an element {:.3g} steps"
     checks = {
         f"{text.format(size)} away from the quantized graph, where its roundings explain {bound:.3g}": size / bound
-        for text, size, bound in zip(texts, found, allowed, strict=True)
+        for text, (size, bound) in measures.items()
     }
     return _worst_check(checks, actual, graph)
-
-
-def _element_bounds(moved: torch.Tensor, noise: float) -> torch.Tensor:
-    """In steps. Few runs can miss what moves an element, so each counts as moving a part of what the furthest did.
-
-    In a deep network one tie changes all later roundings. Then the errors are `noise`, and any element may be its peak.
-    """
-    most = round(float(moved.max()), 2)
-    shared = max(math.ceil(most * _SHARED_MOVE), _PEAK_OF_NOISE * noise)
-    return 1.25 + _MARGIN * moved.clamp(min=min(most, shared))
 
 
 def _worst_check(checks: dict[str, float], actual: list[torch.Tensor], graph: list[torch.Tensor]) -> Finding:

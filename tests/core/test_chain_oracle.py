@@ -44,16 +44,13 @@ def test_a_result_may_lean_only_as_far_as_the_roundings_do():
     assert verdict(1.0 * FIRST_HALF, one_element(7, 1)) != "pass"
 
 
-FALSE_ALARM = pytest.mark.xfail(strict=True, reason="a skipped rounding after a constant moves every element alike")
-
-
-@pytest.mark.parametrize(("seed", "outputs"), [(0, 3), (1, 2), pytest.param(1, 3, marks=FALSE_ALARM)])
-def test_roundings_that_a_right_backend_makes_otherwise_are_no_failure(run_case, module, seed, outputs):
+@pytest.mark.parametrize("seed", range(2))
+def test_roundings_that_a_right_backend_makes_otherwise_are_no_failure(run_case, module, seed):
     def forward(m, x):
         ties = F.avg_pool2d(x, 2).sum((2, 3))
         rounded_twice = torch.maximum(x, m.floor).relu()
         never_rounded = x * 0.3 + 0.05 - 0.02
-        return (ties, rounded_twice, never_rounded)[:outputs]
+        return ties, rounded_twice, never_rounded
 
     def build():
         return module(forward, floor=nn.Parameter(torch.rand(4, 1, 1) - 0.3)), torch.randn(2, 4, 12, 12)
