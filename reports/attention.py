@@ -9,9 +9,6 @@ from .record import FAILING, Result
 from .store import Run, why_partial
 from .text import count, first_line, outcome_in_words, quantized_share, suite_fault_in_words, verdict_at
 
-FIXED = "Fixed since the baseline (etsuite expect records them)"
-NOT_CHECKED_HERE = "Not checked here"
-
 
 def is_known(result: Result) -> bool:
     return result.expected and result.verdict in FAILING and not result.suite_fault
@@ -35,26 +32,33 @@ def alarms(run: Run) -> list[str]:
 
 def changes(run: Run) -> dict[str, Table]:
     """Results that need a look though they are no new failures, by heading."""
-    kinds: dict[str, tuple[list[Result], Callable[[Result], str]]] = {
-        "Lost delegation": ([r for r in run.results if r.lost_delegation], outcome_in_words),
-        "Lost quantization": ([r for r in run.results if r.lost_quantization], quantized_share),
-        "No longer executed, only lowered": ([r for r in run.results if r.lost_execution], outcome_in_words),
-        FIXED: ([r for r in run.results if r.fixed], outcome_in_words),
-    }
-    sections = {
-        f"{title}: {count(len(results), 'case')}": Table(
-            ["case", "flow", "baseline", "now"],
-            [[r.case, r.flow, verdict_at(r.baseline, r.baseline_stage), in_words(r)] for r in results],
-        )
-        for title, (results, in_words) in kinds.items()
-        if results
-    }
-    if ours := [[r.case, r.flow, outcome_in_words(r), suite_fault_in_words(r)] for r in run.results if r.suite_fault]:
+    gaps = not_checked(run)
+    return regressions(run) | fixes(run) | ({"Not checked here": gaps} if gaps.rows else {})
+
+
+def regressions(run: Run) -> dict[str, Table]:
+    """What fails the run whatever the verdict is, by heading."""
+    results = run.results
+    sections = _against_baseline("Lost delegation", [r for r in results if r.lost_delegation])
+    sections |= _against_baseline("Lost quantization", [r for r in results if r.lost_quantization], quantized_share)
+    sections |= _against_baseline("No longer executed, only lowered", [r for r in results if r.lost_execution])
+    if ours := [[r.case, r.flow, outcome_in_words(r), suite_fault_in_words(r)] for r in results if r.suite_fault]:
         title = f"Faults of etsuite, not of the backend: {count(len(ours), 'case')}"
         sections[title] = Table(["case", "flow", "now", "why"], ours)
-    if (gaps := not_checked(run)).rows:
-        sections[NOT_CHECKED_HERE] = gaps
     return sections
+
+
+def fixes(run: Run) -> dict[str, Table]:
+    fixed = [result for result in run.results if result.fixed]
+    return _against_baseline("Fixed since the baseline (etsuite expect records them)", fixed)
+
+
+def _against_baseline(
+    title: str, results: list[Result], in_words: Callable[[Result], str] = outcome_in_words
+) -> dict[str, Table]:
+    """One section, or none if there are no results."""
+    rows = [[r.case, r.flow, verdict_at(r.baseline, r.baseline_stage), in_words(r)] for r in results]
+    return {f"{title}: {count(len(rows), 'case')}": Table(["case", "flow", "baseline", "now"], rows)} if rows else {}
 
 
 def not_checked(run: Run) -> Table:

@@ -2,8 +2,10 @@
 
 import shlex
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
-from .attention import FIXED, NOT_CHECKED_HERE, alarms, changes, is_known, new_and_known
+from .attention import alarms, changes, fixes, is_known, new_and_known, not_checked, regressions
+from .causes import Cause
 from .layout import Table, cause_lines, tally, wrapped
 from .record import FAILING, VERDICTS, Result
 from .store import Run
@@ -15,27 +17,30 @@ _FEW = 6  # a run with up to this many results shows the figures of each
 
 def summary(run: Run, width: int, verbose: bool) -> str:
     new, known = new_and_known(run)
-    limit, parts, notes = None if verbose else _ROWS, [], []
+    limit, parts = None if verbose else _ROWS, []
     if new:
         parts.append("\n".join([f"New failures: {tally(new)}", *cause_lines(new, width, limit)]))
         parts += _unrecorded(run, width)
     if known and verbose:
         parts.append("\n".join([f"Known failures: {tally(known)}", *cause_lines(known, width, brief=True)]))
-    elif known:
-        notes.append(f"Known failures: {tally(known)}. `etsuite faults` ranks them.")
-    for title, table in changes(run).items():
-        if verbose or not title.startswith((FIXED, NOT_CHECKED_HERE)):
-            parts.append(f"{title}\n{table.terminal(width, limit)}")
-        elif title == NOT_CHECKED_HERE:
-            (sentence, *_), cases = table.rows[0], sum(row[2] for row in table.rows)
-            notes.append(f"{title}, in {count(cases, 'case')}. Most often: {clip(sentence, 2 * width - 60)}")
-        else:
-            notes.append(f"{title}: {some((row[0] for row in table.rows), 2)}")
+    sections = changes(run) if verbose else regressions(run)
+    parts += [f"{title}\n{table.terminal(width, limit)}" for title, table in sections.items()]
     if not verbose:
         parts += [table.terminal(width) for table in (_figures(run), _flows(run)) if table.rows]
-        notes.append("-v prints every table.")
-    parts += ["\n".join(line for note in notes for line in wrapped(note, width))] if notes else []
+        parts.append("\n".join(line for note in _notes(run, known, width) for line in wrapped(note, width)))
     return "\n\n".join(parts + [printable(f"!!! {clip(line, 400)} !!!") for line in alarms(run)])
+
+
+def _notes(run: Run, known: list[Cause], width: int) -> Iterator[str]:
+    """A sentence in the place of each table that only -v prints."""
+    if known:
+        yield f"Known failures: {tally(known)}. `etsuite faults` ranks them."
+    for title, table in fixes(run).items():
+        yield f"{title}: {some((row[0] for row in table.rows), 2)}"
+    if gaps := not_checked(run).rows:
+        commonest, cases = clip(gaps[0][0], 2 * width - 60), sum(row[2] for row in gaps)
+        yield f"Not checked here, in {count(cases, 'case')}. Most often: {commonest}"
+    yield "-v prints every table."
 
 
 def _unrecorded(run: Run, width: int) -> list[str]:
