@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from . import globs
 from .faults import SEVERITIES, Fault
 from .layout import Table, wrapped
-from .text import count, place, printable, some
+from .text import count, full_place, place, printable, some
 
 _PAGE = """\
 # Backend faults
@@ -38,11 +38,11 @@ def listing(faults: Sequence[Fault], width: int) -> str:
 def details(fault: Fault, flow: str = "") -> str:
     """`flow` is one that the fault is on."""
     culprit, example = fault.culprit, _example(fault)
+    role = "culprit" if culprit and culprit.confirmed else "suspect"
     facts = {
         "severity": SEVERITIES[fault.severity].lower(),
         "flows": _flows(fault),
-        "culprit" if culprit and culprit.confirmed else "suspect": culprit
-        and f"{culprit.name}, {culprit.file}:{culprit.line}",
+        role: culprit and full_place(culprit.name, culprit.file, culprit.line),
         "other suspects" if culprit else "suspects": ", ".join(fault.suspects),
         "operators": fault.pattern,
         "inputs": " or ".join(fault.tags),

@@ -19,7 +19,16 @@ from .files import PAGE_FILE, replace_file
 from .record import FAILING, VERDICTS, Result
 from .store import Run
 from .tables import write_tables
-from .text import NOT_CHECKED, clip, marked_verdict, printable, printable_lines, suite_fault_in_words, verdict_at
+from .text import (
+    NOT_CHECKED,
+    clip,
+    full_place,
+    marked_verdict,
+    printable,
+    printable_lines,
+    suite_fault_in_words,
+    verdict_at,
+)
 
 _SCRIPTS = ("data.js", "overview.js", "cases.js", "page.js")
 _NEW_FAILURES = ("newly_failing", "failing_differently", "suite_fault", "not_run")
@@ -92,7 +101,7 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
                 _changes_in(diff) if diff else (tuple(f"lost {loss}" for loss in r.losses) for r in results)
             ),
             "suiteFault": _column(map(suite_fault_in_words, results)),
-            "culprit": _column(f"{c.name}, {c.file}:{c.line}" if (c := r.culprit) else "" for r in results),
+            "culprit": _column(full_place(c.name, c.file, c.line) if (c := r.culprit) else "" for r in results),
             "traceback": _column(_traceback(r.traceback) if r.traceback else () for r in results),
             "tags": _column(tuple(r.tags) for r in results),
             "cpuOps": _column(tuple(r.cpu_ops) for r in results),

@@ -74,7 +74,12 @@ def outcome_in_words(result: Result) -> str:
 
 def place(culprit: Culprit) -> str:
     """For example "ConvertToClampPass, convert_to_clamp_pass.py:25"."""
-    return f"{culprit.name}, {PurePath(culprit.file).name}:{culprit.line}"
+    return full_place(culprit.name, PurePath(culprit.file).name, culprit.line)
+
+
+def full_place(name: str, file: str, line: int) -> str:
+    """A CPU kernel has only a name, since its source is not installed."""
+    return f"{name}, {file}:{line}" if file else name
 
 
 def suite_fault_in_words(result: Result) -> str:

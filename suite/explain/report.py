@@ -6,7 +6,7 @@ from pathlib import Path
 
 from etsuite.explain.explanation import Explanation, NodeInfo, Suspect
 from etsuite.reports.record import FAILING, Culprit, Result
-from etsuite.reports.text import count, first_line, printable, verdict_at
+from etsuite.reports.text import count, first_line, full_place, printable, verdict_at
 
 _SUSPECTS, _NODE_START, _NODE_END = 5, 240, 100
 
@@ -38,7 +38,7 @@ def render(result: Result, explanation: Explanation, width: int = 120) -> str:
 
 
 def place(code: Culprit | Suspect) -> str:
-    return f"{code.name}, {code.file}:{code.line}" if code.file else code.name
+    return full_place(code.name, code.file, code.line)
 
 
 def _shortened(line: str) -> str:

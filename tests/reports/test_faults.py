@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from etsuite.cli import app
 from etsuite.reports import faults_text
 from etsuite.reports.attention import new_and_known
-from etsuite.reports.faults import load_catalogue, read_faults
+from etsuite.reports.faults import Fault, load_catalogue, read_faults
 from etsuite.reports.patterns import Node, Pattern
 from etsuite.reports.record import Culprit, ReportError
 
@@ -80,6 +80,13 @@ def test_a_mistake_is_named_with_its_line(tmp_path, old, new, message):
     (path := tmp_path / "faults.toml").write_text(OWN.replace(old, new))
     with pytest.raises(ReportError, match=message):
         read_faults(path)
+
+
+def test_a_kernel_is_named_without_a_file():
+    kernel = Culprit("the CPU kernel of flip", "", 0, True)  # as `explain --json` gives it
+    fault = Fault(id="flip", title="flip is wrong", severity="wrong", flows=["portable"], culprit=kernel)
+    assert faults_text.details(fault).endswith("culprit: the CPU kernel of flip")
+    assert "| the CPU kernel of flip ✓ |" in faults_text.page([fault])
 
 
 def test_the_page_of_backend_faults_is_the_catalogue():
