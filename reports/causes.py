@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import msgspec
 
@@ -207,6 +208,13 @@ def _traits(result: Result) -> set[Trait]:
     return {("operator", op) for op in result.about} | {("axis", t) for t in result.tags if t not in _NOT_AN_AXIS}
 
 
+def _count_traits(results: list[Result]) -> Counter[Trait]:
+    operators = Counter(chain.from_iterable(set(result.about) for result in results))
+    axes = Counter(chain.from_iterable(set(result.tags) for result in results))
+    kinds = {"operator": operators, "axis": axes}
+    return Counter({(kind, name): number for kind, counts in kinds.items() for name, number in counts.items()})
+
+
 def _explain(wrong: list[Result], right: list[Result]) -> Iterator[tuple[Trait, list[Result]]]:
     """Cover one flow's wrong results with few traits, taking first the one that holds most of them and fewest right."""
     if len(wrong) > len(right) and _spread_over_plain_cases(wrong):
@@ -218,7 +226,7 @@ def _explain(wrong: list[Result], right: list[Result]) -> Iterator[tuple[Trait, 
     for index, result in left.items():
         for trait in _traits(result):
             holders[trait].add(index)
-    innocent = Counter(trait for result in right for trait in _traits(result))
+    innocent = _count_traits(right)
 
     def strength(trait: Trait) -> float:
         guilty = len(holders[trait])

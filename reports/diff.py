@@ -204,7 +204,7 @@ def _failure_in_words(result: Result) -> str:
 
 
 def _quiet_changes(old: Result, new: Result, snr_noise: float) -> Iterator[tuple[str, str, str]]:
-    if old.delegates and new.delegates:
+    if old.delegates and new.delegates and (old.cpu_ops != new.cpu_ops or old.taken != new.taken):
         on_cpu = sum(old.cpu_ops.values()), sum(new.cpu_ops.values())
         taken = sum(old.delegated_ops.values()), sum(new.delegated_ops.values())
         # One count alone also moves when an operator is merely decomposed in another way.

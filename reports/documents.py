@@ -61,7 +61,7 @@ def named_table(run: Run, name: str) -> Table:
             for r in run.results
         ]
         return Table([*_RESULT_FIELDS, "culprit", "unchecked"], rows)
-    return support_table(run) if name == "support" else tables.as_table(tables.MAKERS[name](run))
+    return support_table(run) if name == "support" else tables.make_table(run, name)
 
 
 def provenance(run: Run) -> str:

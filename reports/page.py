@@ -5,7 +5,9 @@ The results travel as JSON columns, and the page's script puts them on screen as
 
 import base64
 import hashlib
-from collections.abc import Hashable, Iterable
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jinja2
@@ -102,12 +104,12 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
             ),
             "suiteFault": _column(map(suite_fault_in_words, results)),
             "culprit": _column(full_place(c.name, c.file, c.line) if (c := r.culprit) else "" for r in results),
-            "traceback": _column(_traceback(r.traceback) if r.traceback else () for r in results),
+            "traceback": _column((r.traceback for r in results), _traceback),
             "tags": _column(tuple(r.tags) for r in results),
             "cpuOps": _column(tuple(r.cpu_ops) for r in results),
             "eagerOps": _column(tuple(r.eager_ops) for r in results),
-            "message": _column(tuple(printable_lines(clip(r.message, _MESSAGE_LENGTH))) for r in results),
-            "log": _column(tuple(printable_lines(r.log)[-_LOG_LINES:]) for r in results),
+            "message": _column((r.message for r in results), lambda text: printable_lines(clip(text, _MESSAGE_LENGTH))),
+            "log": _column((r.log for r in results), lambda text: printable_lines(text)[-_LOG_LINES:]),
             "worst": _column(r.worst if r.verdict in FAILING else "" for r in results),
             "known": _column(r.known for r in results),
             "baseline": _column(baselines),
@@ -156,19 +158,23 @@ def _changes_in(diff: Diff) -> list[tuple[str, ...]]:
     return [words.get(id(result), ()) for result in diff.run.results]
 
 
-def _column(values: Iterable[Hashable]) -> dict[str, list[Any]]:
-    """Each distinct value once, and an index per row: the page then filters values, not rows."""
-    index: dict[Any, int] = {}
-    rows = [index.setdefault(value, len(index)) for value in values]
-    return {"rows": rows, "values": [printable(v) if isinstance(v, str) else [*map(printable, v)] for v in index]}
+def _column(values: Iterable[Any], show: Callable[[Any], str | Sequence[str]] = lambda value: value) -> dict[str, Any]:
+    """Each distinct value once, and an index per row: the page then filters values, not rows.
+
+    `show` makes the text, or the lines, that stand for a value.
+    """
+    index: dict[Hashable, int] = defaultdict(itertools.count().__next__)
+    rows = list(map(index.__getitem__, values))
+    shown = map(show, index)
+    return {"rows": rows, "values": [printable(v) if isinstance(v, str) else [*map(printable, v)] for v in shown]}
 
 
-def _traceback(text: str) -> tuple[str, ...]:
+def _traceback(text: str) -> list[str]:
     """A chained error has its root cause at the top, so a long traceback loses its middle."""
     lines, half = printable_lines(text), _TRACEBACK_LINES // 2
     if len(lines) > _TRACEBACK_LINES:
         lines[half:-half] = [f"... results.jsonl has the {len(lines) - 2 * half:,} lines between ..."]
-    return tuple(lines)
+    return lines
 
 
 def _status(result: Result) -> str:

@@ -124,7 +124,7 @@ def load_run(folder: Path, *, lean: bool = False) -> Run:
     """
     folder = Path(folder)
     run = Run(folder, load_info(folder), [])
-    with _gc_paused():
+    with gc_paused():
         results = _read_results(folder / RESULTS_FILE, run.warnings)
         if run.info.format_version < 2:
             results = map(result_from_format_1, results)
@@ -173,8 +173,8 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _gc_paused() -> Iterator[None]:
-    # Results hold no cycles, and scanning them over and over doubles the time to load a large run.
+def gc_paused() -> Iterator[None]:
+    """Results hold no cycles, and scanning them over and over doubles the time that a large run takes."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -103,28 +103,31 @@ def operator_table(run: Run, in_words: Callable[[Counter[str]], str]) -> Table:
     return Table(["operator", *flows], rows)
 
 
+def outcomes_table(run: Run) -> Table:
+    return operator_table(run, lambda outcomes: ", ".join(f"{n} {name}" for name in _OUTCOMES if (n := outcomes[name])))
+
+
 def operator_matrix(run: Run) -> pd.DataFrame:
-    table = operator_table(
-        run, lambda outcomes: ", ".join(f"{n} {name}" for name in _OUTCOMES if (n := outcomes[name]))
-    )
-    return pd.DataFrame(table.rows, columns=table.header)
+    return _as_frame(outcomes_table(run))
 
 
-def accuracy(run: Run) -> pd.DataFrame:
+def accuracy_table(run: Run) -> Table:
     """A row per result that has a figure, the worst first: failures, then by error against its bound."""
     results = [r for r in run.results if r.evidence != "none" or r.snr_db is not None or r.metrics]
     results.sort(key=lambda r: (r.verdict not in FAILING, -(r.bound_ratio or 0), r.snr_db or 0, r.case, r.flow))
-    figures = pd.DataFrame(
-        [
-            (r.case, r.flow, r.verdict, r.evidence, r.max_error, r.mean_error, r.snr_db, r.cosine, r.bound_ratio)
-            for r in results
-        ],
-        columns=_ACCURACY,
-    )
-    figures[IN_FLOAT] = pd.Series([r.left_in_float or None for r in results], dtype=object)
-    figures["not checked"] = pd.Series([" ".join(r.unchecked) or None for r in results], dtype=object)
-    metrics = pd.DataFrame([result.metrics for result in results]).sort_index(axis="columns")
-    return pd.concat([figures, metrics], axis="columns")
+    metrics = sorted({name for result in results for name in result.metrics})
+    rows = [
+        (
+            *(r.case, r.flow, r.verdict, r.evidence, r.max_error, r.mean_error, r.snr_db, r.cosine, r.bound_ratio),
+            *(r.left_in_float or None, " ".join(r.unchecked) or None, *map(r.metrics.get, metrics)),
+        )
+        for r in results
+    ]
+    return Table([*_ACCURACY, IN_FLOAT, "not checked", *metrics], rows)
+
+
+def accuracy(run: Run) -> pd.DataFrame:
+    return _as_frame(accuracy_table(run))
 
 
 def delegation(run: Run) -> pd.DataFrame:
@@ -155,11 +158,20 @@ def as_table(frame: pd.DataFrame) -> Table:
     return Table(list(frame.columns), cells.to_numpy().tolist())
 
 
+def _as_frame(table: Table) -> pd.DataFrame:
+    return pd.DataFrame(table.rows, columns=table.header)
+
+
 MAKERS = {"verdicts": verdict_counts, "operators": operator_matrix, "accuracy": accuracy, "delegation": delegation}
+_TABLES = {"operators": outcomes_table, "accuracy": accuracy_table}  # too long to pass through pandas for nothing
+
+
+def make_table(run: Run, name: str) -> Table:
+    return _TABLES[name](run) if name in _TABLES else as_table(MAKERS[name](run))
 
 
 def all_tables(run: Run) -> dict[str, Table]:
-    return {name: as_table(make(run)) for name, make in MAKERS.items()}
+    return {name: make_table(run, name) for name in MAKERS}
 
 
 def summary_sections(run: Run) -> dict[str, Table]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import PurePath
 
 from .record import FAILING, Culprit, Result
@@ -31,6 +32,7 @@ def first_line(text: str) -> str:
     return printable(text.strip().partition("\n")[0].strip())
 
 
+@lru_cache(maxsize=2**16)  # the same ids, flows and verdicts fill every table
 def markdown(text: str) -> str:
     escaped = _MARKDOWN.sub(r"\\\g<0>", printable(text))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

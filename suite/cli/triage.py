@@ -3,15 +3,13 @@
 import enum
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import msgspec
 import typer
 
+from etsuite.reports.store import Run, gc_paused, load_run, save_run, why_partial
 from etsuite.reports.text import count, printable
-
-if TYPE_CHECKING:
-    from etsuite.reports.store import Run
 
 _ROWS = 20
 
@@ -37,7 +35,7 @@ class TableName(enum.StrEnum):
 
 def register(app: typer.Typer) -> None:
     for command in (diff, merge, report, expect, history):
-        app.command()(command)
+        app.command()(gc_paused()(command))
 
 
 def diff(
@@ -88,7 +86,6 @@ def merge(
     from etsuite.reports.files import PAGE_FILE, TABLE_FILES, refuse_run_file
     from etsuite.reports.merge import merge_runs
     from etsuite.reports.page import write_reports
-    from etsuite.reports.store import save_run
     from etsuite.reports.tables import terminal_summary
 
     merged = merge_runs([_load(folder, lean=False) for folder in runs], out, allow_missing)
@@ -125,7 +122,6 @@ def report(
     from etsuite.reports import documents
     from etsuite.reports.diff import diff_runs
     from etsuite.reports.files import refuse_run_file, replace_file, writing
-    from etsuite.reports.store import why_partial
 
     if as_json and format:
         raise typer.BadParameter("give --json or --format, not both")
@@ -229,9 +225,7 @@ def history(
     typer.echo(f"Trends\n{found.trends.terminal(_width(), keys=2)}")
 
 
-def _load(folder: Path, lean: bool = True) -> "Run":
-    from etsuite.reports.store import load_run
-
+def _load(folder: Path, lean: bool = True) -> Run:
     run = load_run(folder, lean=lean)
     _warn(run.warnings)
     return run
