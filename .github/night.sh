@@ -30,7 +30,7 @@ shard() {
 
 # Joins shards/* into night/, and fails if that is partial or has regressed. A good night replaces baseline/.
 compare() {
-    local against=() status=0
+    local against=() status=0 gaps
     [ ! -d baseline ] || against=(--baseline baseline)
     cli merge shards/* --allow-missing --out night
     cli report night "${against[@]}" --out night/report.html
@@ -38,7 +38,7 @@ compare() {
     [ ! -d baseline ] || cli diff baseline night || status=$?
     if [ $status -eq 0 ] || [ "${ACCEPT:-}" = true ]; then
         # A run regresses against itself only if it is partial, or if etsuite itself failed in it.
-        cli diff night night
+        gaps=$(cli diff night night) || { echo "$gaps" && return 1; }
         rm -rf baseline
         cp -r night baseline
         echo "This night is the new baseline."
