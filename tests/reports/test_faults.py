@@ -2,15 +2,18 @@ import json
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 from typer.testing import CliRunner
 
 from etsuite.cli import app
-from etsuite.reports import faults_text
+from etsuite.reports import faults_text, globs
 from etsuite.reports.attention import new_and_known
+from etsuite.reports.expectations_file import ExpectationsFile
 from etsuite.reports.faults import Fault, load_catalogue, read_faults
 from etsuite.reports.patterns import Node, Pattern
-from etsuite.reports.record import Culprit, ReportError
+from etsuite.reports.record import FAILING, Culprit, ReportError
 
+PROJECT = Path(__file__).parents[2]
 OWN = """
 [[fault]]
 id = "npu-pad"
@@ -90,5 +93,23 @@ def test_a_kernel_is_named_without_a_file():
 
 
 def test_the_page_of_backend_faults_is_the_catalogue():
-    page = Path(__file__).parents[2] / "docs" / "backend-faults.md"
+    page = PROJECT / "docs" / "backend-faults.md"
     assert page.read_text(encoding="utf-8") == faults_text.page(load_catalogue().ranked()), "etsuite faults --markdown"
+
+
+def test_every_recorded_failure_names_a_fault_that_lists_it():
+    faults = {fault.id: fault for fault in load_catalogue().ranked()}
+
+    def is_listed(entry, case):
+        fault = faults.get(entry.reason.partition(":")[0])
+        return fault and fault.is_on(entry.flow) and any(globs.matches(glob, case) for glob in fault.cases)
+
+    failures = [
+        (entry, case)
+        for path in (PROJECT / "flows" / "expectations").glob("*.toml")
+        for entry in ExpectationsFile(path).entries
+        if entry.verdict in FAILING and entry.holds_for(Version("1.6.0"))
+        for case in entry.cases
+    ]
+    assert failures
+    assert [(entry.flow, case) for entry, case in failures if not is_listed(entry, case)] == []
