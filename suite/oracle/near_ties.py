@@ -62,11 +62,10 @@ def _skip_rounding(
     skipped: set[fx.Node], unrounded: dict[fx.Node, torch.Tensor], node: fx.Node, inputs: list[Any], result: Any
 ) -> Any:
     """What a `skipped` quantize node was given comes back from its dequantize, clamped but not rounded."""
-    if node in skipped and (params := qdq.static_params(node)):
-        low, high = ((limit - params.zero_point) * params.scale for limit in node.args[3:5])
-        unrounded[node] = inputs[0].clamp(low, high)
-    elif qdq.is_dequantize(node) and node.args[0] in unrounded:
-        return result.copy_(unrounded[node.args[0]])
+    if node in skipped and qdq.static_params(node):
+        unrounded[node] = qdq.clamp_to_range(node, inputs[0])
+    elif qdq.is_dequantize(node) and (source := node.all_input_nodes[0]) in unrounded:
+        return result.copy_(unrounded[source])
     return result
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
@@ -36,6 +37,12 @@ def static_params(node: Any) -> QuantParams | None:
     if (is_quantize(node) or is_dequantize(node)) and isinstance(node.args[1], float):
         return QuantParams(node.args[1], int(node.args[2]))
     return None
+
+
+def clamp_to_range(node: Any, value: torch.Tensor) -> torch.Tensor:
+    """The range is what the node's integers can stand for. Only a node with `static_params` clamps."""
+    params = static_params(node)
+    return value.clamp(*((end - params.zero_point) * params.scale for end in node.args[3:5])) if params else value
 
 
 def bits_of(node: fx.Node) -> int:
@@ -128,8 +135,5 @@ class Unrounded(fx.Interpreter):
         if is_quantize(n):
             result.before_rounding = self.env[n.all_input_nodes[0]]
         elif is_dequantize(n) and hasattr(self.env[n.all_input_nodes[0]], "before_rounding"):
-            value = self.env[n.all_input_nodes[0]].before_rounding
-            if params := static_params(n):
-                value = value.clamp(*((end - params.zero_point) * params.scale for end in n.args[3:5]))  # type: ignore[operator]
-            return value.to(result.dtype, copy=True)
+            return clamp_to_range(n, self.env[n.all_input_nodes[0]].before_rounding).to(result.dtype, copy=True)
         return result
