@@ -55,6 +55,9 @@ class Fault(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, dict=True)
         names = {flow.lower(), flow.lower().partition("+")[0]}
         return any(globs.matches(glob.lower(), name) for glob in self.flows for name in names)
 
+    def lists(self, case: str) -> bool:
+        return any(globs.matches(glob, case) for glob in self.cases)
+
     def could_give(self, result: Result) -> bool:
         return (
             (not self.verdicts or result.verdict in self.verdicts)
@@ -94,7 +97,7 @@ class Catalogue:
         if result.verdict not in FAILING or not result.conclusive:
             return None
         possible = [fault for fault in self._faults if fault.could_give(result)]
-        listed = (fault for fault in possible if any(globs.matches(glob, result.case) for glob in fault.cases))
+        listed = (fault for fault in possible if fault.lists(result.case))
         names = {*blamed, *([result.culprit.name] if result.culprit else [])}
         return next(listed, None) or next((f for f in possible if f.shows_in(result, names, graph)), None)
 

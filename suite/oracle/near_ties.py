@@ -62,7 +62,7 @@ def _skip_rounding(
     skipped: set[fx.Node], unrounded: dict[fx.Node, torch.Tensor], node: fx.Node, inputs: list[Any], result: Any
 ) -> Any:
     """What a `skipped` quantize node was given comes back from its dequantize, clamped but not rounded."""
-    if node in skipped and qdq.static_params(node):
+    if node in skipped:
         unrounded[node] = qdq.clamp_to_range(node, inputs[0])
     elif qdq.is_dequantize(node) and (source := node.all_input_nodes[0]) in unrounded:
         return result.copy_(unrounded[source])

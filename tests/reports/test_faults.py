@@ -6,7 +6,7 @@ from packaging.version import Version
 from typer.testing import CliRunner
 
 from etsuite.cli import app
-from etsuite.reports import faults_text, globs
+from etsuite.reports import faults_text
 from etsuite.reports.attention import new_and_known
 from etsuite.reports.expectations_file import ExpectationsFile
 from etsuite.reports.faults import Fault, load_catalogue, read_faults
@@ -102,7 +102,7 @@ def test_every_recorded_failure_names_a_fault_that_lists_it():
 
     def is_listed(entry, case):
         fault = faults.get(entry.reason.partition(":")[0])
-        return fault and fault.is_on(entry.flow) and any(globs.matches(glob, case) for glob in fault.cases)
+        return fault and fault.is_on(entry.flow) and fault.lists(case)
 
     failures = [
         (entry, case)
