@@ -50,6 +50,7 @@ class Result(msgspec.Struct, kw_only=True):
     lost_execution: bool = False  # the baseline that the user gave executed this case, and now it is only lowered
     skipped: bool = False  # `unsupported` only because it was not checked here: a package is missing, or a test skipped
     evidence: Evidence = "none"
+    runner: str = ""  # the name of what executed the program
     processor: str = ""  # what of the processor decides this flow's numbers, if anything does
     shapes: list[list[list[int] | None]] = []  # for each sample that ran, each input's shape; null for no tensor
     unchecked: list[str] = []  # what the verdict does not cover, in sentences

@@ -117,6 +117,7 @@ class Execution:
     evidence: Evidence
     shapes: list[list[list[int] | None]]  # of the inputs of each sample
     outputs: list[list[Any]] | None = None  # until the runner has returned
+    runner: str = ""  # its name
 
 
 @dataclass(frozen=True)

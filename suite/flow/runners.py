@@ -19,6 +19,7 @@ class HostRuntime:
     """Loads the .pte with `executorch.runtime`. A program whose backend that runtime lacks is only `lowered`."""
 
     evidence: Evidence = "runtime"
+    name = "ExecuTorch runtime"
     step = staticmethod(run_pte)
 
     def unavailable(self, trial: Trial) -> str | None:

@@ -50,6 +50,7 @@ def report_program(trial: Trial) -> None:
 def report_execution(trial: Trial) -> None:
     if trial.execution:
         trial.result.evidence, trial.result.shapes = trial.execution.evidence, trial.execution.shapes
+        trial.result.runner = trial.execution.runner
 
 
 def report_finding(result: Result, finding: Finding) -> None:

@@ -26,7 +26,8 @@ def run(trial: Trial) -> None:
     runner, reference, returned = runner_for(trial), trial.reference, trial.lowered.written
     if reason := runner.unavailable(trial):
         raise Stop("lowered", reason)
-    trial.execution = Execution(runner.evidence, list(map(sizes.shapes_of, reference.samples)))
+    shapes = list(map(sizes.shapes_of, reference.samples))
+    trial.execution = Execution(runner.evidence, shapes, runner=getattr(runner, "name", type(runner).__name__))
     reporting.report_execution(trial)
     inputs = [quantized_io.quantize_inputs(trial, with_same_strides(list(sample))) for sample in reference.samples]
     rows = [list(row) for row in runner.run(trial, inputs)]
