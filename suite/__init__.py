@@ -17,19 +17,20 @@ if TYPE_CHECKING:
     from etsuite.flow.options import Option, with_options
     from etsuite.flow.passes import pass_flow
     from etsuite.flow.products import Lowering, Split
-    from etsuite.flow.runners import HostRuntime, run_in_eager
+    from etsuite.flow.runners import DelegateModel, HostRuntime, run_in_eager
     from etsuite.flow.trial import Stop, Trial
     from etsuite.pipeline import checks
     from etsuite.pipeline.editing import Pipeline
     from etsuite.pipeline.stages import calibrate, float_module, lower_with
     from etsuite.plugin.fixture import TestRunner
     from etsuite.reports.record import Culprit, Result
+    from etsuite.steps.delegate_models import Delegate
 else:
     __getattr__ = lazy_exports(__name__)
 
 __all__ = [
-    "Call", "Case", "Cases", "CommandRunner", "Culprit", "HostRuntime", "Keywords", "Limit", "LogPatterns", "Lowering",
-    "Option", "Pipeline", "Requirement", "Result", "Runner", "Split", "Stage", "Stop", "Subject", "TestFlow",
-    "TestRunner", "Trial", "Unavailable", "calibrate", "checks", "float_module", "lower_with", "needs_module",
-    "pass_flow", "run_in_eager", "with_options",
+    "Call", "Case", "Cases", "CommandRunner", "Culprit", "Delegate", "DelegateModel", "HostRuntime", "Keywords",
+    "Limit", "LogPatterns", "Lowering", "Option", "Pipeline", "Requirement", "Result", "Runner", "Split", "Stage",
+    "Stop", "Subject", "TestFlow", "TestRunner", "Trial", "Unavailable", "calibrate", "checks", "float_module",
+    "lower_with", "needs_module", "pass_flow", "run_in_eager", "with_options",
 ]  # fmt: skip

@@ -11,7 +11,7 @@ from etsuite.explain.dialect import Dialect, call_operator
 from etsuite.flow.trial import Trial
 from etsuite.flows.arm import dialect_operators
 from etsuite.flows.arm.lowering import ETHOS_U, tosa_graph
-from etsuite.flows.arm.runner import run_reference_model
+from etsuite.flows.arm.reference_model import run_reference_model
 from etsuite.oracle import qdq
 from etsuite.oracle.replay import op_name
 from etsuite.reports.record import short_op

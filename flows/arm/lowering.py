@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import csv
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from etsuite.flow.products import Lowering
 from etsuite.flow.trial import Stop, Trial
+from etsuite.steps.delegate_models import compile_specs_of
 from etsuite.steps.lowering import lower_program
 
 ETHOS_U = "EthosUBackend"
@@ -74,15 +75,15 @@ def _dump_each_partition_apart(partitioner: Any) -> None:
 
 
 def tosa_graph(trial: Trial, delegate: Any) -> bytes:
-    return read_tosa_graph(trial.workdir, delegate)
-
-
-def read_tosa_graph(workdir: Path, delegate: Any) -> bytes:
-    """The TOSA flatbuffer of a delegate: its own bytes, or for Ethos-U the very file that Vela read."""
+    """Return the TOSA flatbuffer of a LoweredBackendModule: its own bytes, or for Ethos-U the file that Vela read."""
     if delegate.backend_id != ETHOS_U:
         return bytes(delegate.processed_bytes)
-    folder = next(option.value.decode() for option in delegate.compile_specs if option.key == _FOLDER_KEY)
-    return (workdir / folder / "out.tosa").read_bytes()
+    return vela_input(trial.workdir, compile_specs_of(delegate))
+
+
+def vela_input(workdir: Path, compile_specs: Mapping[str, bytes]) -> bytes:
+    """Return the very TOSA file that Vela read for the delegate with these specs."""
+    return (workdir / compile_specs[_FOLDER_KEY].decode() / "out.tosa").read_bytes()
 
 
 def _compiled(workdir: Path) -> list[Path]:

@@ -1,91 +1,138 @@
-"""Runs each delegate's TOSA graph on the TOSA reference model, and the rest of the program in eager."""
+"""The runners of Arm's programs, and the choice among them."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-from unittest import mock
+from typing import Any
 
-from etsuite.flow.runners import list_eager_ops
+from etsuite.flow.definition import Runner
+from etsuite.flow.products import Objection
+from etsuite.flow.runners import DelegateModel, HostRuntime, ran_in_runtime
+from etsuite.flow.trial import Stop, Trial
 from etsuite.flows.arm import vgf
-from etsuite.flows.arm.lowering import ETHOS_U, read_tosa_graph
-from etsuite.reports.record import Evidence
-from etsuite.steps.running import run_graph
+from etsuite.flows.arm.emulator.errors import BadBlob, IllegalProgram, NotModelled
+from etsuite.flows.arm.ethos_u import ContradictsGraph, CrossCheck, EmulatedDelegate, compiler_flag
+from etsuite.flows.arm.lowering import ETHOS_U, vela_input
+from etsuite.flows.arm.reference_model import execute_tosa, load_tosa
+from etsuite.reports.record import Culprit, Evidence, Result
+from etsuite.steps.delegate_models import Delegate, Execute, compile_specs_of, run_graph_with_model, run_pte_with_model
 
-if TYPE_CHECKING:
-    import torch
-
-    from etsuite.flow.definition import Runner
-    from etsuite.flow.trial import Trial
-
-
-def run_on_reference_model(program: Any, samples: Sequence[Sequence[Any]], workdir: Path) -> list[list[Any]]:
-    def call_delegate(delegate: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        arrays = run_reference_model(read_tosa_graph(workdir, delegate), inputs)
-        nodes = delegate.original_module.graph.output_node().args[0]
-        return [_to_tensor(array, node.meta["val"]) for array, node in zip(arrays, nodes, strict=True)]
-
-    return run_graph(program, samples, call_delegate)
+EMULATOR, REFERENCE_MODEL = "etsuite Ethos-U emulator", "TOSA reference model"
+VELA = "Vela"
+TOSA = DelegateModel("TOSABackend", load_tosa, name=REFERENCE_MODEL)
 
 
 @dataclass(frozen=True)
 class ArmRunner:
+    """Hands each program to the runner of its delegates, since a flow's compile spec is known only in its worker."""
+
     evidence: Evidence = "reference"
-    step = staticmethod(run_on_reference_model)
 
     def for_trial(self, trial: Trial) -> Runner:
-        """Which kind of compile spec a flow has is known only once the backend has been imported."""
-        is_vgf = any(delegate.backend_id == vgf.BACKEND for delegate in trial.delegates)
-        return vgf.SoftwareVulkan() if is_vgf else self
+        backends = {delegate.backend_id for delegate in trial.delegates}
+        if vgf.BACKEND in backends:
+            return vgf.SoftwareVulkan()
+        if ETHOS_U not in backends:
+            return TOSA
+        if "u85" in target_of(trial):
+            return EthosURunner("reference", REFERENCE_MODEL)
+        return EthosURunner()
 
     def unavailable(self, trial: Trial) -> str | None:
-        others = {delegate.backend_id for delegate in trial.delegates} - {"TOSABackend", ETHOS_U}
-        return f"the TOSA reference model cannot run {', '.join(sorted(others))}" if others else None
+        return self.for_trial(trial).unavailable(trial)
 
     def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
-        list_eager_ops(trial)
-        return run_on_reference_model(trial.lowered, samples, trial.workdir)
+        return self.for_trial(trial).run(trial, samples)
+
+    def step_for(self, result: Result) -> Callable[..., Any]:
+        """A script holds the emulator only if Vela is to blame, since the emulator is long."""
+        if vgf.BACKEND in result.backends:
+            return HostRuntime.step
+        if ETHOS_U not in result.backends:
+            return TOSA.step_for(result)
+        step = run_pte_on_ethos_u if ran_in_runtime(result) else run_graph_on_ethos_u
+        is_vela = result.culprit is not None and result.culprit.name == VELA
+        return partial(step, partial(load_checked, result.evidence == "emulator") if is_vela else load_vela_input)
 
 
-def run_reference_model(graph: bytes, inputs: Sequence[Any]) -> list[Any]:
-    """The outputs of a TOSA graph, as arrays."""
-    import tosa_reference_model as model
-
-    given = [_to_array(value) for value in inputs]
-    try:
-        # For each complaint the model starts gdb on this process, if it finds one. That takes half a minute.
-        with mock.patch.dict(os.environ, PATH=os.devnull):
-            arrays, status = model.run(graph, given, initialize_variable_tensor_from_numpy=True)
-    except ValueError as error:
-        raise RuntimeError(f"the TOSA reference model rejects the graph: {error}") from None
-    if status != model.GraphStatus.TOSA_VALID:
-        raise RuntimeError(f"the TOSA reference model rejects the graph: {status.name}")
-    return list(arrays)
+def target_of(trial: Trial) -> str:
+    """Return the NPU that the trial's program was compiled for, such as ethos-u55-128."""
+    delegate = next(delegate for delegate in trial.delegates if delegate.backend_id == ETHOS_U)
+    return compiler_flag(compile_specs_of(delegate), "accelerator-config").lower()
 
 
-def _to_array(value: Any) -> Any:
-    """The reference model takes a tensor as it lies in memory: channels_last is NHWC."""
-    import torch
+@dataclass(frozen=True)
+class EthosURunner:
+    """Runs Vela's output on the emulator. With the evidence `reference`, it runs only the TOSA graph that Vela read."""
 
-    tensor = torch.as_tensor(value)
-    tensor = tensor.permute(tensor.dim_order()).contiguous()
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    evidence: Evidence = "emulator"
+    name: str = EMULATOR
+    has_host_kernels = True
+
+    def unavailable(self, trial: Trial) -> str | None:
+        if trial.is_shipped and self.evidence != "emulator":
+            return "the emulator does not model this NPU, and a .pte holds no TOSA graph"
+        return DelegateModel(ETHOS_U, EmulatedDelegate).unavailable(trial)
+
+    def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
+        checked = CrossCheck(trial.workdir, emulates=self.evidence == "emulator")
+        load = EmulatedDelegate if trial.is_shipped else checked.load
+        try:
+            outputs = DelegateModel(ETHOS_U, load).run(trial, samples)
+        except NotModelled as error:
+            trial.note_execution(evidence="none", runner="")
+            raise Stop("lowered", _not_modelled(str(error))) from None
+        except (BadBlob, IllegalProgram) as error:
+            if trial.is_shipped and isinstance(error, BadBlob):
+                raise Stop("invalid", str(error), at_fault="case") from None
+            culprit = _vela(confirmed=isinstance(error, ContradictsGraph))
+            raise Stop("error", str(error), at_fault="backend", culprit=culprit) from error
+        if checked.difference:
+            trial.note_execution(objection=Objection(checked.difference, _vela(confirmed=False)))
+        elif checked.not_modelled and checked.emulates:
+            unproven = _not_modelled(checked.not_modelled)
+            trial.note_execution(evidence="reference", runner=REFERENCE_MODEL, unproven=unproven)
+        return outputs
 
 
-def _to_tensor(array: Any, like: torch.Tensor) -> torch.Tensor:
-    """Read the bytes as the runtime would: with the type, shape and dimension order that the program declares."""
-    import torch
+def _not_modelled(what: str) -> str:
+    return f"Vela's output was not run, since the emulator does not model {what}"
 
-    order = like.dim_order()
-    if array.nbytes != like.numel() * like.element_size():
-        declared = f"{like.dtype} {list(like.shape)}"
-        raise RuntimeError(f"the TOSA graph returns {array.dtype} {list(array.shape)} for an output of {declared}")
-    flat = (
-        torch.frombuffer(bytearray(array.tobytes()), dtype=like.dtype)
-        if array.size
-        else torch.empty(0, dtype=like.dtype)
-    )
-    return flat.reshape([like.shape[dim] for dim in order]).permute([order.index(dim) for dim in range(len(order))])
+
+def _vela(confirmed: bool) -> Culprit:
+    """Vela's core is compiled, so the place is where ExecuTorch enters it."""
+    from ethosu.vela import vela
+
+    return Culprit(VELA, "ethosu/vela/vela.py", vela.main.__code__.co_firstlineno, confirmed)
+
+
+# The steps of repro scripts. Their `load` takes the folder with Vela's files, and the delegate.
+
+
+def run_pte_on_ethos_u(load: Callable[..., Execute], pte: bytes, samples: Any, workdir: Path) -> list[list[Any]]:
+    return run_pte_with_model(ETHOS_U, partial(load, workdir), pte, samples, workdir)
+
+
+def run_graph_on_ethos_u(load: Callable[..., Execute], program: Any, samples: Any, workdir: Path) -> list[list[Any]]:
+    return run_graph_with_model(partial(load, workdir), program, samples)
+
+
+def load_vela_input(workdir: Path, delegate: Delegate) -> Execute:
+    """Load the TOSA graph that Vela read, for the reference model."""
+    return partial(execute_tosa, vela_input(workdir, delegate.compile_specs))
+
+
+def load_checked(emulates: bool, workdir: Path, delegate: Delegate) -> Execute:
+    """Load Vela's output, and hold it to the TOSA graph."""
+    checked = CrossCheck(workdir, emulates)
+    execute = checked.load(delegate)
+
+    def check(arguments: list[Any]) -> Sequence[Any]:
+        outputs = execute(arguments)
+        assert not checked.difference, checked.difference
+        return outputs
+
+    return check

@@ -57,6 +57,7 @@ def tools() -> dict[str, str]:
 @dataclass(frozen=True)
 class SoftwareVulkan(HostRuntime):
     evidence: Evidence = "emulator"
+    name = "software Vulkan"
 
     def unavailable(self, trial: Trial) -> str | None:
         return super().unavailable(trial) if _driver() else "software Vulkan is not installed; see `etsuite flows`"

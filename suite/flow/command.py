@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from etsuite.flow.trial import Stop, Trial
 from etsuite.reports.record import Evidence
+from etsuite.steps.delegate_models import tensor_from_bytes
 from etsuite.steps.running import DATA_FILE
 
 if TYPE_CHECKING:
@@ -192,5 +193,4 @@ def _read_output(path: Path, declared: torch.Tensor, expected: torch.Tensor) -> 
     data, size = path.read_bytes(), torch.Size(shape).numel() * declared.element_size()
     if len(data) != size:
         raise Stop("mismatch", f"{path.name} has {len(data)} bytes, expected {size} for {declared.dtype} {shape}")
-    flat = torch.frombuffer(bytearray(data), dtype=declared.dtype) if data else torch.empty(0, dtype=declared.dtype)
-    return flat.reshape([shape[dim] for dim in order]).permute([order.index(dim) for dim in range(len(order))])
+    return tensor_from_bytes(data, declared.dtype, shape, order)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from etsuite.flow.options import Option
-from etsuite.flow.runners import HostRuntime
+from etsuite.flow.runners import DelegateModel, HostRuntime
 from etsuite.flow.steps import FACTORIES, USUAL_STEPS, Step, arguments_of
 from etsuite.flow.trial import Trial
 from etsuite.reports.record import STAGES, Evidence
@@ -25,8 +25,9 @@ PRECISIONS = ("float32", "float16", "bfloat16")
 class Runner(Protocol):
     """Executes a lowered program. Both methods are called in the worker.
 
-    It may also have a `step`: the plain function that `run` calls, which a repro script then gets. One that
-    hands some programs to another runner has `for_trial(trial)`, which returns the runner to use.
+    It may also have a `name` for the results, and a `step`: the plain function that `run` calls, which a repro script
+    then gets. One that hands programs to other runners has `for_trial(trial)`, which returns the runner to use, and
+    `step_for(result)`, which returns the step that repeats a result.
     """
 
     @property
@@ -156,7 +157,7 @@ class TestFlow:
         if self.several_methods is not None:
             return self.several_methods
         has_own_parts = self.stages or self.steps or self.quantized_io or self.adapt_inputs
-        return not has_own_parts and isinstance(self.runner, HostRuntime)
+        return not has_own_parts and isinstance(self.runner, HostRuntime | DelegateModel)
 
     def step(self, name: str) -> Step:
         return self.steps.get(name) or USUAL_STEPS[name]

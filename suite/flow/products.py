@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-from etsuite.reports.record import Evidence, QuantParams
+from etsuite.reports.record import Culprit, Evidence, QuantParams
 
 if TYPE_CHECKING:
     from torch import fx
@@ -113,11 +113,22 @@ class Serialized:
 
 
 @dataclass(frozen=True)
+class Objection:
+    """Something wrong that a runner saw on the way. It fails the case, whatever the oracle says of the outputs."""
+
+    message: str
+    culprit: Culprit | None = None
+
+
+@dataclass(frozen=True)
 class Execution:
     evidence: Evidence
     shapes: list[list[list[int] | None]]  # of the inputs of each sample
     outputs: list[list[Any]] | None = None  # until the runner has returned
     runner: str = ""  # its name
+    followed_plan: bool = False  # the program's memory plan was in use
+    unproven: str = ""  # why right outputs would not show that the program is right. It is then only `lowered`
+    objection: Objection | None = None
 
 
 @dataclass(frozen=True)

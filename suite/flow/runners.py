@@ -1,17 +1,22 @@
-"""The runner for programs that ExecuTorch's Python runtime can execute, and the means to run without a runtime."""
+"""The runners on this machine: ExecuTorch's Python runtime, with its own backends or with a Python model of one."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from etsuite.reports.record import Evidence
+from etsuite.reports.record import Evidence, Result
+from etsuite.steps.bridge import NoBridge, find_compiler
+from etsuite.steps.delegate_models import Load, registered, run_graph_with_model, run_pte_with_model
 from etsuite.steps.running import CallDelegate, load_pte, run_graph, run_pte
 
 if TYPE_CHECKING:
     from etsuite.flow.trial import Trial
+
+_MODELLED: set[str] = set()  # the backends that this process's runtime has only while a model serves them
 
 
 @dataclass(frozen=True)
@@ -20,16 +25,13 @@ class HostRuntime:
 
     evidence: Evidence = "runtime"
     name = "ExecuTorch runtime"
+    has_host_kernels = True  # its CPU kernels are those of this machine's runtime, and no others
     step = staticmethod(run_pte)
 
     def unavailable(self, trial: Trial) -> str | None:
-        from executorch.runtime import Runtime
-
         if trial.pte is None:
             return "the program was not serialized"
-        registered = Runtime.get().backend_registry.registered_backend_names
-        absent = sorted({module.backend_id for module in trial.delegates} - set(registered))
-        return f"the installed runtime has no {', '.join(absent)}" if absent else None
+        return _absent({module.backend_id for module in trial.delegates})
 
     def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
         assert trial.pte is not None
@@ -40,6 +42,71 @@ class HostRuntime:
         methods = [program.load_method(call.method) for call in calls]
         rows = [method.execute(list(islice(inputs, call.inputs))) for method, call in zip(methods, calls, strict=True)]
         return [[value for row in rows for value in row]]
+
+
+@dataclass(frozen=True)
+class DelegateModel:
+    """Runs the .pte in ExecuTorch's runtime, with a Python model in the place of the backend `backend_id`.
+
+    `load(delegate)` is called once for each delegate, and returns the function that executes it. Where the runtime
+    cannot take a model, the other operators run in eager mode. That shows nothing about their kernels, so a right
+    program that has any is only `lowered`.
+    """
+
+    backend_id: str
+    load: Load
+    _: KW_ONLY
+    evidence: Evidence = "reference"
+    name: str = "a Python model of the delegate"
+    has_host_kernels = True
+
+    def step_for(self, result: Result) -> Callable[..., Any]:
+        if ran_in_runtime(result):
+            return partial(run_pte_with_model, self.backend_id, self.load)
+        return partial(run_graph_with_model, self.load)
+
+    def unavailable(self, trial: Trial) -> str | None:
+        others = {module.backend_id for module in trial.delegates} - {self.backend_id}
+        obstacle = self.obstacle(trial)
+        if obstacle and (others or trial.is_shipped):
+            return f"it cannot run in ExecuTorch's runtime, since {obstacle}"
+        return _absent(others)
+
+    def obstacle(self, trial: Trial) -> str:
+        """Return why the program cannot run in ExecuTorch's runtime, or an empty string."""
+        if trial.pte is None:
+            return "the program was not serialized"
+        try:
+            registered(self.backend_id)
+        except NoBridge as error:
+            return str(error)
+        _MODELLED.add(self.backend_id)
+        return ""
+
+    def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
+        obstacle = self.obstacle(trial)
+        trial.note_execution(followed_plan=not obstacle)
+        if not obstacle:
+            with registered(self.backend_id).serving(self.load):
+                return HostRuntime().run(trial, samples)
+        list_eager_ops(trial)
+        if trial.require_lowering().on_cpu:
+            trial.note_execution(unproven=f"its CPU operators ran only in eager mode, since {obstacle}")
+        return run_graph_with_model(self.load, trial.lowered, samples)
+
+
+def ran_in_runtime(result: Result) -> bool:
+    """Whether a `DelegateModel` on this machine runs the program of this result in ExecuTorch's runtime."""
+    return result.pte_bytes is not None and bool(find_compiler())
+
+
+def _absent(backend_ids: set[str]) -> str | None:
+    """Say which of these backends the runtime lacks, if it lacks any."""
+    from executorch.runtime import Runtime
+
+    present = set(Runtime.get().backend_registry.registered_backend_names) - _MODELLED
+    absent = sorted(backend_ids - present)
+    return f"the installed runtime has no {', '.join(absent)}" if absent else None
 
 
 def run_in_eager(trial: Trial, samples: Sequence[Sequence[Any]], call_delegate: CallDelegate) -> list[list[Any]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from etsuite.flow.products import Comparison, Execution, Exported, Lowering, Quantization, Serialized, Split, Traits
-from etsuite.reports.record import AtFault, Result, Verdict
+from etsuite.reports.record import AtFault, Culprit, Result, Verdict
 
 if TYPE_CHECKING:
     import torch
@@ -26,11 +26,19 @@ _T = TypeVar("_T")
 class Stop(Exception):
     """Raised by a stage to end the case with this verdict."""
 
-    def __init__(self, verdict: Verdict, message: str, *, at_fault: AtFault = "", signal: str = "") -> None:
+    def __init__(
+        self,
+        verdict: Verdict,
+        message: str,
+        *,
+        at_fault: AtFault = "",
+        signal: str = "",
+        culprit: Culprit | None = None,
+    ) -> None:
         if verdict in ("pass", "fallback"):
             raise ValueError(f"a stage cannot declare {verdict!r}: only the comparison can")
         super().__init__(message)
-        self.verdict, self.at_fault, self.signal = verdict, at_fault, signal
+        self.verdict, self.at_fault, self.signal, self.culprit = verdict, at_fault, signal, culprit
 
 
 class NotMadeYet(AttributeError):
@@ -151,6 +159,11 @@ class Trial:
         return self.require_lowering("lowered").graph
 
     @property
+    def is_shipped(self) -> bool:
+        """The program is a finished .pte, so there is no lowered graph."""
+        return self.lowering is not None and self.lowering.edge is None
+
+    @property
     def delegates(self) -> list[Any]:
         return self.lowering.delegates if self.lowering else []
 
@@ -189,7 +202,11 @@ class Trial:
 
     @outputs.setter
     def outputs(self, outputs: list[list[Any]] | None) -> None:
-        self.execution = dataclasses.replace(self.execution or Execution(self.result.evidence, []), outputs=outputs)
+        self.note_execution(outputs=outputs)
+
+    def note_execution(self, **fields: Any) -> None:
+        """Set these fields of `execution`."""
+        self.execution = dataclasses.replace(self.execution or Execution(self.result.evidence, []), **fields)
 
     @property
     def compared(self) -> bool:

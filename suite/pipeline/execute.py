@@ -83,6 +83,8 @@ def _conclusion(trial: Trial) -> tuple[Verdict, str]:
         if trial.lowering is None:
             return "not_run", "the pipeline ends before the program is lowered"
         return "lowered", "the program's outputs did not go before the oracle"
+    if trial.execution and trial.execution.unproven:
+        return "lowered", trial.execution.unproven
     return ("pass", "") if trial.backend_acted else ("fallback", "the backend took none of the graph")
 
 
@@ -94,7 +96,7 @@ def _record_ending(trial: Trial, error: BaseException, read_log: Callable[[], st
         return False
     if isinstance(error, Stop):
         result.verdict, result.message = error.verdict, str(error)
-        result.at_fault, result.signal = error.at_fault, error.signal
+        result.at_fault, result.signal, result.culprit = error.at_fault, error.signal, error.culprit
         if error.verdict != "error":
             return False
     elif isinstance(error, SuiteError):
@@ -103,7 +105,8 @@ def _record_ending(trial: Trial, error: BaseException, read_log: Callable[[], st
     else:
         result.verdict = "invalid" if result.stage in ("build", "reference") else "error"
         result.message = root_cause(error, read_log(), patterns)
-    result.traceback, result.culprit = evidence.format_traceback(error), evidence.culprit_of_error(error)
+    result.traceback = evidence.format_traceback(error)
+    result.culprit = result.culprit or evidence.culprit_of_error(error)
     if result.culprit and result.culprit.file.startswith("etsuite/") and not result.suite_fault:
         # etsuite only passed on the status of native code, which may have logged where it gave up.
         result.culprit = logged_place(read_log(), patterns) or result.culprit

@@ -95,6 +95,8 @@ def _runner_step(flow: TestFlow, result: Result) -> Step | None:
     """A subclass with a `run` of its own does not do what the step that it inherits does."""
     if _on_plain_runtime(flow, result):
         return HostRuntime.step
+    if hasattr(flow.runner, "step_for"):
+        return flow.runner.step_for(result)
     owner = next((cls for cls in type(flow.runner).__mro__ if {"run", "step"} & vars(cls).keys()), None)
     return getattr(flow.runner, "step", None) if owner is None or "step" in vars(owner) else None
 

@@ -7,7 +7,6 @@ from executorch.exir.error import InternalError
 from executorch.runtime import Runtime
 
 from etsuite.flow.products import Lowering, Serialized
-from etsuite.flow.runners import HostRuntime
 from etsuite.flow.trial import Stop, Trial
 from etsuite.oracle import nodes
 from etsuite.pipeline import kernels, memory_plan, reporting
@@ -62,7 +61,7 @@ def serialize(trial: Trial) -> None:
     absent = sorted(needed - Runtime.get().operator_registry.operator_names)
     # Another runner may have kernels of the backend's own, which the runtime here knows nothing of.
     runner = runner_for(trial)
-    on_host = isinstance(runner, HostRuntime) and not runner.unavailable(trial)
+    on_host = getattr(runner, "has_host_kernels", False) and not runner.unavailable(trial)
     if absent := [op for op in absent if on_host or op.startswith("aten::")]:
         raise _without_kernels(trial, absent)
 

@@ -27,10 +27,14 @@ def run(trial: Trial) -> None:
     if reason := runner.unavailable(trial):
         raise Stop("lowered", reason)
     shapes = list(map(sizes.shapes_of, reference.samples))
-    trial.execution = Execution(runner.evidence, shapes, runner=getattr(runner, "name", type(runner).__name__))
+    name = getattr(runner, "name", type(runner).__name__)
+    trial.execution = Execution(runner.evidence, shapes, runner=name, followed_plan=runner.evidence != "reference")
     reporting.report_execution(trial)
     inputs = [quantized_io.quantize_inputs(trial, with_same_strides(list(sample))) for sample in reference.samples]
-    rows = [list(row) for row in runner.run(trial, inputs)]
+    try:
+        rows = [list(row) for row in runner.run(trial, inputs)]
+    finally:
+        reporting.report_execution(trial)  # the runner may have had to take another way
     for at, (row, sample) in enumerate(zip(rows, reference.samples, strict=False)):
         if len(row) == reference.returned + len(returned):  # or else the oracle says what is wrong
             rows[at] = in_model_order(row, sample, returned, reference.written_inputs)
@@ -66,10 +70,14 @@ def compare_with(trial: Trial, oracle: Oracle) -> None:
         except Exception as error:
             if right:
                 raise Stop("invalid", f"the case's score raised {root_cause(error)}") from error
+    if trial.execution and (objection := trial.execution.objection):
+        raise Stop("mismatch", objection.message, at_fault="backend", culprit=objection.culprit)
     if not right:
         raise _wrong_numbers(trial, judgement.finding)
     if proves_nothing:
         raise Stop("invalid", "an all-zero output would pass, so the case proves nothing: give it livelier inputs")
+    if trial.execution and (reason := trial.execution.unproven):
+        trial.result.unchecked.insert(0, f"{reason[0].upper()}{reason[1:]}.")  # which the run's summary shows
     trial.comparison = dataclasses.replace(trial.comparison, passed=True)
 
 
@@ -79,7 +87,7 @@ def _wrong_numbers(trial: Trial, finding: Finding) -> Stop:
         finding = dataclasses.replace(finding, message=f"{finding.message}, in call {number} ({call.method})")
     if finding.in_quantized_graph:
         return Stop(finding.verdict, finding.message, at_fault="quantizer")
-    ran_the_plan = trial.execution is not None and trial.execution.evidence != "reference"
+    ran_the_plan = trial.execution is not None and trial.execution.followed_plan
     if trial.serialized and trial.serialized.plan_fault and ran_the_plan:
         return Stop(finding.verdict, f"{trial.serialized.plan_fault}, and {finding.message}", at_fault="export")
     return Stop(finding.verdict, finding.message)
