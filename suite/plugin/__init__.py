@@ -1,6 +1,8 @@
 """The pytest plugin. It loads into every pytest run, so without --flow it only declares its options."""
 
+import functools
 from collections.abc import Generator
+from types import SimpleNamespace
 
 import pytest
 
@@ -34,5 +36,13 @@ def pytest_configure(config: pytest.Config) -> None:
         from etsuite.plugin.startup import start
 
         start(config)
-    elif stray := [arg for arg in map(str, config.invocation_params.args) if arg.startswith("--et-")]:
+    elif stray := [arg for arg in map(str, config.invocation_params.args) if arg.partition("=")[0] in _own_flags()]:
         raise pytest.UsageError(f"{stray[0]} needs --flow NAME. `etsuite flows` lists the flows.")
+
+
+@functools.cache
+def _own_flags() -> list[str]:
+    """Return the flags of this plugin. A backend's plugin may add others, which need no --flow."""
+    flags: list[str] = []
+    add_options(SimpleNamespace(addoption=lambda flag, **details: flags.append(flag)))
+    return flags
