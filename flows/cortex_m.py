@@ -24,6 +24,7 @@ _NHWC_ONLY = ("conv", "pool")  # in an operator's name
 @dataclasses.dataclass(frozen=True)
 class PythonOperators:
     evidence: Evidence = "reference"
+    name = "Python models of the operators"
     step = staticmethod(run_graph)
 
     def unavailable(self, trial: Trial) -> str | None:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from etsuite.flow.definition import LogPatterns, TestFlow, needs_module
+from etsuite.flow.definition import DelegateFacts, LogPatterns, TestFlow, needs_module
 from etsuite.flows._common import NO_TELEMETRY, install_extra, shipped_expectations, warm_up
+from etsuite.steps.delegate_models import Delegate
 from etsuite.steps.quantizing import quantize_module
+
+_QUANTIZED = re.compile(rb'type="FakeQuantize"|precision="[IU][48]"')
 
 
 def _partitioner() -> Any:
@@ -42,6 +46,11 @@ def _vnni() -> str:
     return "VNNI" if re.search(r"_vnni\b", Path("/proc/cpuinfo").read_text()) else "no VNNI"
 
 
+def _read_delegates(delegates: Sequence[Delegate]) -> DelegateFacts:
+    """A compiled model holds its graph as XML, where a quantized tensor has an 8-bit type."""
+    return DelegateFacts(is_quantized=any(_QUANTIZED.search(delegate.processed_bytes) for delegate in delegates))
+
+
 def openvino_flow(name: str, *, quantize: bool = False, reduce_range: bool = False, **options: Any) -> TestFlow:
     """`options` are those of `TestFlow`.
 
@@ -54,6 +63,7 @@ def openvino_flow(name: str, *, quantize: bool = False, reduce_range: bool = Fal
         "env": NO_TELEMETRY.copy,
         "log_patterns": LogPatterns(noise=["loaded successfully"]),
         "preload": warm_up,
+        "read_delegates": _read_delegates,
         "expectations": shipped_expectations(name),
     }
     if quantize:

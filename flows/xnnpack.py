@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from etsuite.flow.definition import TestFlow
+from etsuite.flow.definition import DelegateFacts, TestFlow
 from etsuite.flows._common import shipped_expectations, warm_up
 from etsuite.flows._external_weights import lower_with_external_weights, serialize_with_external_weights
 from etsuite.flows._xnnpack_dialect import dialect
+from etsuite.steps.delegate_models import Delegate
+
+_XVALUES, _XVALUE_TYPE = 8, 4  # the places of XNNGraph.xvalues, and of an XValue's type, in their tables of fields
+_QUANTIZED_TENSOR = 2
 
 
 def _partitioner() -> Any:
@@ -37,6 +41,24 @@ def _data_keys(delegate: bytes) -> list[str]:
     return [key.decode() for key in re.findall(rb"\0((?:scale_)?[0-9a-f]{64})\0", delegate)]
 
 
+def _read_delegates(delegates: Sequence[Delegate]) -> DelegateFacts:
+    return DelegateFacts(is_quantized=any(_has_quantized_tensor(delegate.processed_bytes) for delegate in delegates))
+
+
+def _has_quantized_tensor(delegate: bytes) -> bool:
+    """The wheel has no reader for XNNPACK's schema.fbs, so this follows the fields by their numbers."""
+    from flatbuffers.table import Table
+
+    start = int.from_bytes(delegate[10:14], "little")  # the header says where the flatbuffer is
+    graph = Table(delegate, start + int.from_bytes(delegate[start : start + 4], "little"))
+    xvalues = graph.Offset(_XVALUES)
+    for at in range(graph.VectorLen(xvalues)):
+        value = Table(delegate, graph.Indirect(graph.Vector(xvalues) + 4 * at))
+        if delegate[value.Pos + value.Offset(_XVALUE_TYPE)] == _QUANTIZED_TENSOR:
+            return True
+    return False
+
+
 def xnnpack_flow(name: str, *, quantizer: Callable[[], Any] | None = None, **options: Any) -> TestFlow:
     """`options` are those of `TestFlow`."""
     defaults: dict[str, Any] = {
@@ -45,6 +67,7 @@ def xnnpack_flow(name: str, *, quantizer: Callable[[], Any] | None = None, **opt
         "expectations": shipped_expectations(name),
         "dialect": dialect,
         "data_keys": _data_keys,
+        "read_delegates": _read_delegates,
     }
     return TestFlow(name, backend="xnnpack", quantizer=quantizer, **(defaults | options))
 

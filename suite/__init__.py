@@ -13,7 +13,16 @@ if TYPE_CHECKING:
     from etsuite.cases.case import Case, Cases, Subject, Unavailable
     from etsuite.cases.keywords import Keywords
     from etsuite.flow.command import Call, CommandRunner
-    from etsuite.flow.definition import Limit, LogPatterns, Requirement, Runner, Stage, TestFlow, needs_module
+    from etsuite.flow.definition import (
+        DelegateFacts,
+        Limit,
+        LogPatterns,
+        Requirement,
+        Runner,
+        Stage,
+        TestFlow,
+        needs_module,
+    )
     from etsuite.flow.options import Option, with_options
     from etsuite.flow.passes import pass_flow
     from etsuite.flow.products import Lowering, Split
@@ -29,8 +38,8 @@ else:
     __getattr__ = lazy_exports(__name__)
 
 __all__ = [
-    "Call", "Case", "Cases", "CommandRunner", "Culprit", "Delegate", "DelegateModel", "HostRuntime", "Keywords",
-    "Limit", "LogPatterns", "Lowering", "Option", "Pipeline", "Requirement", "Result", "Runner", "Split", "Stage",
-    "Stop", "Subject", "TestFlow", "TestRunner", "Trial", "Unavailable", "calibrate", "checks", "float_module",
-    "lower_with", "needs_module", "pass_flow", "run_in_eager", "with_options",
+    "Call", "Case", "Cases", "CommandRunner", "Culprit", "Delegate", "DelegateFacts", "DelegateModel", "HostRuntime",
+    "Keywords", "Limit", "LogPatterns", "Lowering", "Option", "Pipeline", "Requirement", "Result", "Runner", "Split",
+    "Stage", "Stop", "Subject", "TestFlow", "TestRunner", "Trial", "Unavailable", "calibrate", "checks",
+    "float_module", "lower_with", "needs_module", "pass_flow", "run_in_eager", "with_options",
 ]  # fmt: skip

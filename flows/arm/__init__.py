@@ -1,6 +1,5 @@
 """Arm's backends: TOSA, Ethos-U and VGF."""
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 from etsuite.flow.definition import LogPatterns, TestFlow, needs_module
 from etsuite.flow.options import Option, with_options
 from etsuite.flows._common import install_extra, shipped_expectations, static_shapes_only, warm_up
-from etsuite.flows.arm import corstone, intended, specs, vgf
+from etsuite.flows.arm import corstone, intended, shipped, specs, vgf
 from etsuite.flows.arm.lowering import lower, lower_for_arm
-from etsuite.flows.arm.runner import ArmRunner
+from etsuite.flows.arm.runner import ArmRunner, is_emulated
 
 LOG_PATTERNS = LogPatterns(
     noise=["shaders are unavailable", "host memory import", "Extensions loaded"],
@@ -63,6 +62,8 @@ def arm_flow(
         "requires": [_TOSA_TOOLS],
         "log_patterns": LOG_PATTERNS,
         "dialect": _dialect,
+        "data_keys": shipped.data_keys,
+        "read_delegates": shipped.read_delegates,
         "preload": warm_up,
         "expectations": shipped_expectations(name),
     }
@@ -89,18 +90,17 @@ def ethos_u_flow(
     """It runs on `board` if the environment configures that simulator. `options` are those of `arm_flow`."""
     requires = [_TOSA_TOOLS, _VELA]
     compiled = f"{_width(options)}compiled by Vela for {target}"
-    defaults: dict[str, Any] = {
-        "requires": requires,
-        "description": f"{compiled}; its TOSA graph runs on the reference model",
-    }
-    if board and (simulator := corstone.from_environment(board)):
-        simulator = dataclasses.replace(simulator, macs=int(target.rpartition("-")[2]))
+    defaults: dict[str, Any] = {"requires": requires, "description": f"{compiled}, run on the emulator"}
+    simulator = corstone.from_environment(board) if board else None
+    if simulator:
         defaults = {
             "requires": [*requires, *simulator.requirements()],
-            "runner": simulator.runner(),
-            "description": f"{compiled}, run on Corstone-{board.number}",
-            "expectations": None,  # the shipped ones describe the reference model
+            "runner": simulator,
+            "several_methods": True,
+            "description": f"{compiled}, run on {simulator.name}",
         }
+    elif not is_emulated(target):
+        defaults["description"] = f"{compiled}; its TOSA graph runs on the reference model"
     spec = partial(specs.ethos_u, target, memory_mode=memory_mode, system_config=system_config)
     return arm_flow(name, spec, **(defaults | options))
 
@@ -128,7 +128,12 @@ _DEDICATED = ["Dedicated_Sram_384KB", "Dedicated_Sram_256KB", "Dedicated_Sram_51
 # For each NPU: its simulator, and its MAC counts, memory modes and systems, as Vela names them. The default is first.
 _NPUS = {
     "u55": (corstone.CORSTONE_300, [128, 32, 64, 256], _SHARED, ["High_End_Embedded", "Deep_Embedded"]),
-    "u65": (None, [256, 512], _DEDICATED + _SHARED, ["High_End", "Embedded", "Mid_End", "Client_Server"]),
+    "u65": (
+        corstone.CORSTONE_300_U65,
+        [256, 512],
+        _DEDICATED + _SHARED,
+        ["High_End", "Embedded", "Mid_End", "Client_Server"],
+    ),
     "u85": (
         corstone.CORSTONE_320,
         [128, 256, 512, 1024, 2048],

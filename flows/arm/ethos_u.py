@@ -1,4 +1,4 @@
-"""Ethos-U delegates on the emulator: what ExecuTorch's backend does on a board, and the check against the TOSA graph."""
+"""Ethos-U delegates on the emulator: what ExecuTorch's backend does on a board, and the check against TOSA."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _WITHOUT_CACHE = ("Shared_Sram", "Sram_Only")
 
 
 class ContradictsGraph(IllegalProgram):
-    """The blob itself contradicts the TOSA graph that Vela was given. No reading of the commands is needed to see it."""
+    """The blob contradicts the TOSA graph that Vela was given. No reading of the commands is needed to see it."""
 
 
 def compiler_flag(compile_specs: Mapping[str, bytes], name: str) -> str:

@@ -30,22 +30,25 @@ class ArmRunner:
     """Hands each program to the runner of its delegates, since a flow's compile spec is known only in its worker."""
 
     evidence: Evidence = "reference"
+    has_host_kernels = True
 
-    def for_trial(self, trial: Trial) -> Runner:
+    def _choose(self, trial: Trial) -> Runner:
         backends = {delegate.backend_id for delegate in trial.delegates}
         if vgf.BACKEND in backends:
             return vgf.SoftwareVulkan()
         if ETHOS_U not in backends:
             return TOSA
-        if "u85" in target_of(trial):
+        if not is_emulated(target_of(trial)):
             return EthosURunner("reference", REFERENCE_MODEL)
         return EthosURunner()
 
     def unavailable(self, trial: Trial) -> str | None:
-        return self.for_trial(trial).unavailable(trial)
+        return self._choose(trial).unavailable(trial)
 
     def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
-        return self.for_trial(trial).run(trial, samples)
+        runner = self._choose(trial)
+        trial.note_runner(runner)
+        return runner.run(trial, samples)
 
     def step_for(self, result: Result) -> Callable[..., Any]:
         """A script holds the emulator only if Vela is to blame, since the emulator is long."""
@@ -56,6 +59,11 @@ class ArmRunner:
         step = run_pte_on_ethos_u if ran_in_runtime(result) else run_graph_on_ethos_u
         is_vela = result.culprit is not None and result.culprit.name == VELA
         return partial(step, partial(load_checked, result.evidence == "emulator") if is_vela else load_vela_input)
+
+
+def is_emulated(target: str) -> bool:
+    """Whether the emulator models this NPU, such as ethos-u55-128."""
+    return "u85" not in target.lower()
 
 
 def target_of(trial: Trial) -> str:
@@ -70,7 +78,6 @@ class EthosURunner:
 
     evidence: Evidence = "emulator"
     name: str = EMULATOR
-    has_host_kernels = True
 
     def unavailable(self, trial: Trial) -> str | None:
         if trial.is_shipped and self.evidence != "emulator":

@@ -14,11 +14,11 @@ import typer
 
 from etsuite.cases.case import Case
 from etsuite.cli.common import Flows, Json, print_json, prints_to_stderr, registry
-from etsuite.cli.shipped import require_program
 from etsuite.cli.subjects import find_case
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import UsageError, require
 from etsuite.pipeline.job import DEFAULT_STAGES, Job, Listener
+from etsuite.pipeline.shipped.files import flaw_of
 from etsuite.reports.faults import load_catalogue
 from etsuite.reports.record import Result
 from etsuite.reports.store import RunWriter
@@ -26,6 +26,7 @@ from etsuite.reports.text import count, marked_verdict, printable, printable_lin
 from etsuite.workers.pool import Pool, Settings
 
 TracebackStyle = enum.StrEnum("TracebackStyle", ["auto", "long", "short", "line", "native", "no"])
+_NOTHING_CHECKED = 5  # as pytest exits when it has no test to run
 
 
 def check(
@@ -53,7 +54,9 @@ def check(
     given = {"reference": reference, "data": data, "draws": draws, "seed": seed, "timeout": timeout}
     options = [f"--{name}={value}" for name, value in given.items() if value] + (["--stock"] if stock else [])
     if reference:
-        data = require_program(Path(target), data)
+        flaw = flaw_of(Path(target), ".pte") or (data and flaw_of(data, ".ptd"))
+        if flaw:
+            raise UsageError(flaw)
     elif data:
         raise UsageError("--data is for a .pte, which needs --reference too")
     results = []
@@ -66,7 +69,7 @@ def check(
         started = time.monotonic()
         case, stages = find_case(reference or target, draws), DEFAULT_STAGES
         if reference:
-            from etsuite.pipeline.shipped import shipped_stages
+            from etsuite.pipeline.shipped.stages import shipped_stages
 
             case = dataclasses.replace(case, id=Path(target).name)
             stages = shipped_stages(Path(target).absolute(), data and data.absolute())
@@ -89,7 +92,18 @@ def check(
             _finish_run(writer, pool, time.monotonic() - started)
     if as_json:
         print_json(results)
-    raise typer.Exit(int(any(result.fails_run for result in results)))
+    raise typer.Exit(_exit_code(results))
+
+
+def _exit_code(results: Sequence[Result]) -> int:
+    """Return 0 only if the model ran on every flow, and was right."""
+    if any(result.fails_run for result in results):
+        return 1
+    unchecked = [result.flow for result in results if result.verdict in ("lowered", "unsupported")]
+    if unchecked:
+        typer.echo(printable(f"Nothing shows that the model is right on {', '.join(unchecked)}."), err=True)
+        return _NOTHING_CHECKED
+    return 0
 
 
 class _Progress(Listener):
@@ -148,6 +162,7 @@ def _facts(result: Result) -> list[str]:
     size = [] if result.pte_bytes is None else [count(result.pte_bytes, "byte"), count(result.delegates, "delegate")]
     facts = {
         "evidence": "" if result.fails_run and result.evidence == "none" else result.evidence,
+        "run by": result.runner,
         "figures": ", ".join(f"{name} {value:.6g}" for name, value in figures.items() if value is not None),
         "program": ", ".join(size),
         "backends": ", ".join(result.backends),

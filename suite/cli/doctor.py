@@ -6,16 +6,15 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import typer
 
-from etsuite.cases.case import Case, Subject
 from etsuite.cli.common import Flows, Json, print_json, prints_to_stderr, registry
 from etsuite.flow.definition import Runner, TestFlow
 from etsuite.flow.registry import UsageError, describe_need, unmet_requirements
 from etsuite.pipeline.job import Job
+from etsuite.pipeline.probes import PROBES
 from etsuite.reports.record import FAILING, Evidence, Result
 from etsuite.reports.text import first_line, printable, verdict_at
 from etsuite.workers.pool import Pool, Settings
@@ -23,7 +22,6 @@ from etsuite.workers.pool import Pool, Settings
 if TYPE_CHECKING:
     from etsuite.pipeline.trial import Trial
 
-_PROBES = ("linear", "conv", "depthwise_conv", "add", "mul", "relu", "batch_norm")
 _CHECKS = ("requirements", "delegates", "quantizes", "runs", "repeats", "catches corruption")
 Outcome = tuple[str, str]  # "ok", "failed" or "skipped", and the detail
 
@@ -61,15 +59,16 @@ def _examine(pool: Pool, flow: TestFlow) -> Iterator[Outcome]:
     yield "ok", f"enough to lower, but to run it {needs}" if needs else "all are met"
 
     tried = []
-    for name in _PROBES:
-        job = Job(Case(name, partial(_probe, name)), flow)
+    for case in PROBES:
+        job = Job(case, flow)
         tried.append((job, result := pool.run_once(job)))
         if _took(result) and result.verdict in ("pass", "lowered") and (result.quantized_ops or not flow.quantize):
             break
     job, result = max(tried, key=lambda t: (_took(t[1]), bool(t[1].quantized_ops), t[1].verdict not in FAILING))
     if not _took(result):
         errors = [r for _, r in tried if r.verdict in FAILING]
-        yield "failed", f"it took none of {', '.join(_PROBES)}" + (f"; {_describe_result(errors[0])}" if errors else "")
+        names = ", ".join(case.id for case in PROBES)
+        yield "failed", f"it took none of {names}" + (f"; {_describe_result(errors[0])}" if errors else "")
         return
     yield "ok", f"it took {result.case}" if flow.is_delegated else f"nothing by design; it handled {result.case}"
 
@@ -107,12 +106,6 @@ def _describe_result(result: Result) -> str:
     return f"{result.case} gave {verdict_at(result.verdict, result.stage)}: {first_line(result.message)}"
 
 
-def _probe(name: str) -> Subject:
-    from etsuite.cli.probes import probe
-
-    return probe(name)
-
-
 @dataclass(frozen=True)
 class _Corrupting:
     inner: Runner
@@ -120,9 +113,6 @@ class _Corrupting:
     @property
     def evidence(self) -> Evidence:
         return self.inner.evidence
-
-    def for_trial(self, trial: Trial) -> Runner:
-        return _Corrupting(self.inner.for_trial(trial)) if hasattr(self.inner, "for_trial") else self
 
     def unavailable(self, trial: Trial) -> str | None:
         return self.inner.unavailable(trial)

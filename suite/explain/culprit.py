@@ -15,6 +15,10 @@ SEVERAL_METHODS = (
     "explain cannot look into a program of several methods. Give it the method in question as the forward of a module."
 )
 _BEFORE_RUNNING = ("quantize", "export", "lower", "serialize")
+_FOUND_BY_RUNNER = {  # by whether the culprit is confirmed
+    True: "What it made contradicts the graph that it was given.",
+    False: "Suspected: the graph that it was given runs, and what it made of that graph fails or gives other numbers.",
+}
 _NOTHING_TO_BLAME = {
     "quant_loss": "No pass is at fault. The backend agrees with the quantized graph, and that is far from the model.",
     "lowered": "The program was not run, so its numbers cannot be checked, and nothing is blamed.",
@@ -36,10 +40,13 @@ def find_culprit(
     if "methods" in result.tags and result.verdict in FAILING:
         return Explanation(culprit=result.culprit, sentence=SEVERAL_METHODS)
     watchable = result.stage in (*_BEFORE_RUNNING, "run", "compare")
-    if result.verdict not in (*WRONG_NUMBERS, "error", "crash", "timeout") or not watchable:
+    named_by_runner = result.stage in ("run", "compare") and result.at_fault == "backend" and result.culprit
+    if result.verdict not in (*WRONG_NUMBERS, "error", "crash", "timeout") or not watchable or named_by_runner:
         if dump and watchable:
             progress("lowering it again, to write its graphs")
             runs.run(Probe("serialize", dump=True))
+        if named_by_runner and result.culprit:
+            return Explanation(culprit=result.culprit, sentence=_FOUND_BY_RUNNER[result.culprit.confirmed])
         if result.verdict == "invalid":
             return Explanation(culprit=result.culprit, sentence="The case itself is at fault, and not the backend.")
         if result.verdict in ("error", "crash", "timeout"):

@@ -53,6 +53,7 @@ class CommandRunner:
     _: KW_ONLY
     evidence: Evidence = "device"
     failure: str | None = None  # a regular expression: a printed line that matches is an error, whatever the status
+    name: str = "a command"
 
     def __post_init__(self) -> None:
         if isinstance(self.command, str) or not self.command:
@@ -103,8 +104,11 @@ class CommandRunner:
 
     def _execute(self, call: Call) -> None:
         arguments = list(self.command(call)) if callable(self.command) else _fill_in(self.command, call)
-        name = Path(arguments[0]).name
         status, printed = _run_to_its_end(arguments)
+        self.judge_ending(Path(arguments[0]).name, status, printed)
+
+    def judge_ending(self, name: str, status: int, printed: str) -> None:
+        """Raise `Stop` if the command's exit status, or what it printed, shows a failure."""
         lines = [line.strip() for line in printed.splitlines() if line.strip()]
         complaint = next((line for line in lines if self.failure and re.search(self.failure, line)), None)
         reason = f": {complaint or lines[-1]}" if lines else ""

@@ -14,6 +14,7 @@ from etsuite.flow.runners import DelegateModel, HostRuntime
 from etsuite.flow.steps import FACTORIES, USUAL_STEPS, Step, arguments_of
 from etsuite.flow.trial import Trial
 from etsuite.reports.record import STAGES, Evidence
+from etsuite.steps.delegate_models import Delegate
 
 if TYPE_CHECKING:
     from etsuite.cases.case import Subject
@@ -26,8 +27,7 @@ class Runner(Protocol):
     """Executes a lowered program. Both methods are called in the worker.
 
     It may also have a `name` for the results, and a `step`: the plain function that `run` calls, which a repro script
-    then gets. One that hands programs to other runners has `for_trial(trial)`, which returns the runner to use, and
-    `step_for(result)`, which returns the step that repeats a result.
+    then gets. Where the step depends on the program, `step_for(result)` returns it.
     """
 
     @property
@@ -46,6 +46,15 @@ class Limit:
 
     reason: str
     applies: Callable[[Trial], bool]
+
+
+@dataclass(frozen=True)
+class DelegateFacts:
+    """What the delegates of a finished .pte say of themselves."""
+
+    target: str = ""  # what they were compiled for. A file is refused unless the flow compiles for the same
+    is_quantized: bool = False
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -111,6 +120,7 @@ class TestFlow:
     processor: Callable[[], str] = str  # names what of this machine's processor decides the flow's numbers
     log_patterns: LogPatterns = field(default_factory=LogPatterns)
     data_keys: Callable[[bytes], Sequence[str]] | None = None  # the weights that a delegate's bytes ask for by name
+    read_delegates: Callable[[Sequence[Delegate]], DelegateFacts] | None = None  # for `etsuite check FILE.pte`
     recipe: Callable[[TestFlow], str] | None = None
     dialect: Callable[[], Any] | None = None  # makes an etsuite.explain.dialect.Dialect
     preload: Callable[[TestFlow], None] | None = None

@@ -6,16 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from etsuite.flow.trial import Stop, Trial
 from etsuite.reports.record import Evidence, Result
 from etsuite.steps.bridge import NoBridge, find_compiler
 from etsuite.steps.delegate_models import Load, registered, run_graph_with_model, run_pte_with_model
 from etsuite.steps.running import CallDelegate, load_pte, run_graph, run_pte
 
-if TYPE_CHECKING:
-    from etsuite.flow.trial import Trial
-
+NEEDS_LOWERED_GRAPH = "the flow's runner needs the lowered graph, which a .pte does not hold"
 _MODELLED: set[str] = set()  # the backends that this process's runtime has only while a model serves them
 
 
@@ -111,6 +110,8 @@ def _absent(backend_ids: set[str]) -> str | None:
 
 def run_in_eager(trial: Trial, samples: Sequence[Sequence[Any]], call_delegate: CallDelegate) -> list[list[Any]]:
     """Evaluates the lowered graph in eager. `call_delegate` takes a LoweredBackendModule and its inputs."""
+    if trial.is_shipped:
+        raise Stop("lowered", NEEDS_LOWERED_GRAPH)
     list_eager_ops(trial)
     return run_graph(trial.lowered, samples, call_delegate)
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from etsuite.cases.case import Case, Subject
-    from etsuite.flow.definition import TestFlow
+    from etsuite.flow.definition import Runner, TestFlow
     from etsuite.oracle.judge import QuantizedReference
     from etsuite.oracle.reference import Reference
     from etsuite.oracle.replay import Replay
@@ -99,6 +99,7 @@ class Trial:
         read_log: Callable[[], str] = str,
     ) -> None:
         self.case, self.flow, self.result = case, flow, result
+        self.time_limit = flow.timeout  # seconds for the whole case, after which its worker is killed
         self.traits = Traits(about=tuple(result.about), tags=case.tags)
         self.workdir = workdir  # empty at the start of the case, and removed after it
         self.attach = attach  # sends a named value to whoever runs the job, at once, so that it outlives a crash
@@ -207,6 +208,11 @@ class Trial:
     def note_execution(self, **fields: Any) -> None:
         """Set these fields of `execution`."""
         self.execution = dataclasses.replace(self.execution or Execution(self.result.evidence, []), **fields)
+
+    def note_runner(self, runner: Runner) -> None:
+        """Say what executes the program. A runner that hands it to another one calls this again."""
+        name = getattr(runner, "name", type(runner).__name__)
+        self.note_execution(evidence=runner.evidence, runner=name, followed_plan=runner.evidence != "reference")
 
     @property
     def compared(self) -> bool:

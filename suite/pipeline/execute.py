@@ -38,6 +38,7 @@ def execute(
     seed_everything(case_seed(job.seed, job.case.id))
     with tempfile.TemporaryDirectory() as workdir:
         trial = Trial(job.case, job.flow, result, Path(workdir), attach=attach, read_log=read_log)
+        trial.time_limit = job.time_limit
         try:
             _run_stages(job, trial, announce)
             result.verdict, result.message = _conclusion(trial)

@@ -21,6 +21,11 @@ class Job:
     stages: StageList = DEFAULT_STAGES
     keep_artifacts: str | None = None  # a folder
     traced: bool = True  # if the pool traces the backend's lines at all
+    timeout: float | None = None  # seconds, in the place of the case's and the flow's limit
+
+    @property
+    def time_limit(self) -> float:
+        return self.timeout or max(self.case.timeout or 0.0, self.flow.timeout)
 
     def blank_result(self) -> Result:
         about = list(dict.fromkeys(short_op(op) for op in self.case.ops))

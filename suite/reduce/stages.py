@@ -95,10 +95,14 @@ def _runner_step(flow: TestFlow, result: Result) -> Step | None:
     """A subclass with a `run` of its own does not do what the step that it inherits does."""
     if _on_plain_runtime(flow, result):
         return HostRuntime.step
+    for cls in type(flow.runner).__mro__:
+        if {"step", "step_for"} & vars(cls).keys():
+            break
+        if "run" in vars(cls):
+            return None
     if hasattr(flow.runner, "step_for"):
         return flow.runner.step_for(result)
-    owner = next((cls for cls in type(flow.runner).__mro__ if {"run", "step"} & vars(cls).keys()), None)
-    return getattr(flow.runner, "step", None) if owner is None or "step" in vars(owner) else None
+    return getattr(flow.runner, "step", None)
 
 
 def _statements(flow: TestFlow) -> list[Part]:

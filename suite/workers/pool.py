@@ -67,8 +67,8 @@ class Pool:
         supervisor = self.supervisor(job.flow, self._settings.stock if stock is None else stock)
         if fresh:
             supervisor.retire_worker()
-        timeout = self._settings.timeout or max(job.case.timeout or 0.0, job.flow.timeout)
-        result = supervisor.run(job, timeout + allowance, self._settings.memory, listener)
+        job = dataclasses.replace(job, timeout=self._settings.timeout)
+        result = supervisor.run(job, job.time_limit + allowance, self._settings.memory, listener)
         self.shortcuts.update(supervisor.shortcuts)
         self.warnings.update(supervisor.warnings)
         return result

@@ -29,6 +29,10 @@ MODELS = {
     "conv": lambda: (nn.Conv2d(3, 4, 3), (torch.randn(1, 3, 8, 8),)),
     "depthwise": lambda: (nn.Conv2d(8, 8, 3, groups=8), (torch.randn(1, 8, 8, 8),)),
     "linear": lambda: (nn.Linear(64, 16), (torch.randn(4, 64),)),
+    "lost_output": lambda: (
+        nn.Sequential(nn.Conv2d(6, 8, 3), Function(lambda y: (y, nn.functional.adaptive_avg_pool2d(y, 1)))),
+        (torch.randn(1, 6, 4, 6),),
+    ),
     "add_and_topk": lambda: (Function(lambda x, y: (x + y, x.topk(2).values)), (torch.rand(4, 8), torch.rand(4, 8))),
 }
 

@@ -1,12 +1,11 @@
 import dataclasses
-import sys
 import time
 from functools import partial
 
 import pytest
 import torch
 
-from etsuite.flows.arm import arm_flow, corstone, ethos_u_flow, specs
+from etsuite.flows.arm import arm_flow, specs
 from etsuite.flows.arm.runner import ArmRunner
 from etsuite.oracle.replay import op_name
 from etsuite.pipeline.job import DEFAULT_STAGES
@@ -26,10 +25,10 @@ def zero_points(result):
     return [pair.zero_point for pair in (*result.input_quant, *result.output_quant)]
 
 
-@pytest.mark.parametrize("flow", ["arm_ethos_u55", "arm_ethos_u85"])
-def test_ethos_u_records_what_vela_estimates(run, flow):
+@pytest.mark.parametrize(("flow", "evidence"), [("arm_ethos_u55", "emulator"), ("arm_ethos_u85", "reference")])
+def test_ethos_u_records_what_vela_estimates(run, flow, evidence):
     result = run(flow, "conv")
-    assert (result.verdict, result.evidence, result.quantized_ops) == ("pass", "reference", 1)
+    assert (result.verdict, result.evidence, result.quantized_ops) == ("pass", evidence, 1)
     assert result.metrics["vela_cycles"] > 0
     assert result.metrics["vela_sram_bytes"] >= 3 * 8 * 8  # the input
     assert result.metrics["vela_flash_bytes"] >= 4 * 3 * 3 * 3  # the weights
@@ -97,7 +96,7 @@ def test_without_serialize_the_delegate_runs_and_no_program_is_written(run):
 
 def test_portable_fallback_decides_what_a_leftover_operator_means(run):
     allowed, refused = (run(tosa_int(portable_fallback=value), "add_and_topk") for value in (True, False))
-    assert (allowed.verdict, allowed.credited, allowed.eager_ops) == ("pass", ["add"], ["aten.topk.default"])
+    assert (allowed.verdict, allowed.credited, list(allowed.cpu_ops)) == ("pass", ["add"], ["aten.topk.default"])
     assert refused.verdict == "unsupported"
     assert "aten.topk.default" in refused.message
 
@@ -123,52 +122,6 @@ def test_int32_for_int64_is_intended_and_the_values_are_still_judged(run, functi
 def test_a_scalar_that_the_quantizer_truncated_is_not_blamed_on_the_backend(run, function):
     result = run(tosa_int(), lambda: (function(lambda x: x >= 0.5), (torch.arange(-2, 3, dtype=torch.int32),)))
     assert (result.verdict, whose_fault(result)) == ("mismatch", "quantizer")
-
-
-# Stands in for the simulator, which no registry has. It can only add.
-_SIMULATOR = """
-import sys, numpy
-from pathlib import Path
-settings = dict(argument.split("=", 1) for argument in sys.argv if "=" in argument)
-folder, words = Path(settings["CPU.semihosting-cwd"]), settings["CPU.semihosting-cmd_line"].strip("'").split()
-named = lambda flag: [folder / word for before, word in zip(words, words[1:]) if before == flag]
-assert b"EthosUBackend" in named("-m")[0].read_bytes()
-print(Path(sys.argv[sys.argv.index("-a") + 1]).read_text())
-sum(numpy.fromfile(path, "float32") for path in named("-i")).tofile(f"{named('-o')[0]}-0.bin")
-"""
-
-
-@pytest.fixture
-def simulated(tmp_path, monkeypatch):
-    def configure(board, cpu, prints):
-        (elf := tmp_path / "runner.elf").write_text(prints)
-        (fvp := tmp_path / "fvp").write_text(f"#!{sys.executable}{_SIMULATOR.replace('CPU', cpu)}")
-        fvp.chmod(0o755)
-        monkeypatch.setenv(f"ETSUITE_CORSTONE_{board.number}_ELF", str(elf))
-        monkeypatch.setenv(f"ETSUITE_CORSTONE_{board.number}_FVP", str(fvp))
-        return ethos_u_flow("mine", "ethos-u55-128" if board.number == 300 else "ethos-u85-128", board)
-
-    return configure
-
-
-def test_a_configured_simulator_runs_the_program(run, simulated):
-    result = run(simulated(corstone.CORSTONE_320, "mps4_board.subsystem.cpu0", "I [executorch] done"), "add")
-    assert (result.verdict, result.evidence, result.eager_ops) == ("pass", "emulator", [])
-
-
-def test_a_simulator_that_is_named_and_absent_is_a_missing_requirement(monkeypatch, tmp_path):
-    monkeypatch.setenv("ETSUITE_CORSTONE_300_ELF", str(tmp_path / "none.elf"))
-    monkeypatch.setenv("ETSUITE_CORSTONE_300_FVP", str(tmp_path / "none"))
-    missing = ethos_u_flow("mine", "ethos-u55-128", corstone.CORSTONE_300).missing()
-    assert [requirement.what for requirement in missing] == [
-        f"the runner {tmp_path}/none.elf",
-        f"the simulator {tmp_path}/none",
-    ]
-
-
-def test_a_fault_that_the_simulator_only_prints_is_an_error(run, simulated):
-    result = run(simulated(corstone.CORSTONE_300, "cpu0", "Hard fault. irq=-13"), "add")
-    assert (result.verdict, result.message) == ("error", "fvp reported a failure: Hard fault. irq=-13")
 
 
 def test_timeout_is_the_time_limit_of_a_case(run):

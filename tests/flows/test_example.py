@@ -19,7 +19,8 @@ def test_it_is_credited_with_the_operators_that_it_has(run, function, tinyvm):
 
     result = run(tinyvm, build)
     assert (result.verdict, result.evidence) == ("pass", "reference")
-    assert (result.credited, result.eager_ops) == (["matmul", "mul", "sigmoid", "sub"], ["aten.tanh.default"])
+    assert (result.credited, result.runner) == (["matmul", "mul", "sigmoid", "sub"], "tinyvm's interpreter")
+    assert (list(result.cpu_ops), result.eager_ops) == (["aten.tanh.default"], [])
 
 
 def test_it_leaves_an_add_with_alpha(run, function, tinyvm):

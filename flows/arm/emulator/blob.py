@@ -77,8 +77,24 @@ def read_blob(data: bytes, named_data: Callable[[str], bytes] | None = None) -> 
     return Blob(target, stream, blocks["weight_data"], scratch_size, inputs, outputs, state_size, initial_state)
 
 
+def is_blob(data: bytes) -> bool:
+    return data.startswith(_FIRST.encode())
+
+
+def external_keys(data: bytes) -> list[str]:
+    """Return the keys of the blocks that a delegate keeps outside its bytes."""
+    keys: list[str] = []
+
+    def note(key: str) -> bytes:
+        keys.append(key)
+        return b""
+
+    _read_blocks(data, note)
+    return keys
+
+
 def _read_blocks(data: bytes, named_data: Callable[[str], bytes] | None) -> dict[str, bytes]:
-    if not data.startswith(_FIRST.encode()):
+    if not is_blob(data):
         raise BadBlob(f"the delegate's bytes are no Ethos-U blob: they do not start with {_FIRST}")
     blocks: dict[str, bytes] = {}
     position = 0

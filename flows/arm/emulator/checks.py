@@ -98,7 +98,7 @@ def _check_independent(earlier: Kernel | Dma, later: Kernel | Dma) -> None:
 
 
 def _check_blocks(earlier: Kernel, later: Kernel) -> None:
-    """A kernel starts while the last blocks of the one before are unfinished. With each job of its own, one fewer is."""
+    """A kernel starts while the last blocks of the one before are unfinished. Each job of its own finishes one."""
     if not later.unfinished_blocks or not _overlap(later.reads, earlier.output.views):
         return
     total = math.prod(_block_counts(earlier))

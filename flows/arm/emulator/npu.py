@@ -23,13 +23,26 @@ from etsuite.flows.arm.emulator.memory import (
     View,
     span,
 )
-from etsuite.flows.arm.emulator.operations import Dma, Kernel, Weights
+from etsuite.flows.arm.emulator.operations import Dma, Kernel, Program, Weights
 from etsuite.flows.arm.emulator.weights import Filter, read_filter
 
 DECODERS = {"u55": u55.decode, "u65": u55.decode}
 MAX_REGION = 2**28  # bytes
 # What unwritten bytes hold when a call is repeated: the ends of the signed and unsigned ranges, and then random bytes.
 _GARBAGE = (0x7F, 0x80, 0xFF, None)
+
+
+def decode(blob: Blob) -> Program:
+    """Return the operations of a blob's command stream."""
+    if blob.target.npu not in DECODERS:
+        raise NotModelled(f"the {blob.target.npu.upper()}")
+    return DECODERS[blob.target.npu](blob.stream, blob.target)
+
+
+def fast_scratch_used(program: Program) -> int:
+    """Return how many bytes of fast scratch memory a program reaches."""
+    views = (view for operation in program.operations for view in (*operation.reads, *operation.writes))
+    return max((view.high for view in views if view.region == FAST_SCRATCH), default=0)
 
 
 @dataclass(frozen=True)
@@ -45,14 +58,12 @@ class Npu:
     """
 
     def __init__(self, blob: Blob, fast_scratch_size: int | None = None) -> None:
-        if blob.target.npu not in DECODERS:
-            raise NotModelled(f"the {blob.target.npu.upper()}")
         self.blob = blob
-        self.program = DECODERS[blob.target.npu](blob.stream, blob.target)
+        self.program = decode(blob)
         self._sizes = {
             WEIGHTS: len(blob.weights),
             SCRATCH: blob.scratch_size,
-            FAST_SCRATCH: self.fast_scratch_used if fast_scratch_size is None else fast_scratch_size,
+            FAST_SCRATCH: fast_scratch_used(self.program) if fast_scratch_size is None else fast_scratch_size,
             STATE: blob.state_size,
             TABLES: TABLES_SIZE,
         }
@@ -63,11 +74,6 @@ class Npu:
         check_program(self.program, self._sizes)
         self._state = blob.initial_state.ljust(blob.state_size, b"\0")
         self._filters: dict[object, Filter] = {}
-
-    @property
-    def fast_scratch_used(self) -> int:
-        views = (view for operation in self.program.operations for view in (*operation.reads, *operation.writes))
-        return max((view.high for view in views if view.region == FAST_SCRATCH), default=0)
 
     def run(self, inputs: Sequence[bytes]) -> list[bytes]:
         """Return the bytes of each output. Each input must have the size that the blob gives."""

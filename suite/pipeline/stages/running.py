@@ -18,17 +18,15 @@ from etsuite.steps.eager import in_model_order
 
 def runner_for(trial: Trial) -> Runner:
     """With nothing delegated there is nothing for the flow's own runner to do, and the real runtime can take it."""
-    runner = trial.flow.runner if trial.delegates or trial.backend_acted else HostRuntime()
-    return runner.for_trial(trial) if hasattr(runner, "for_trial") else runner
+    return trial.flow.runner if trial.delegates or trial.backend_acted else HostRuntime()
 
 
 def run(trial: Trial) -> None:
     runner, reference, returned = runner_for(trial), trial.reference, trial.lowered.written
     if reason := runner.unavailable(trial):
         raise Stop("lowered", reason)
-    shapes = list(map(sizes.shapes_of, reference.samples))
-    name = getattr(runner, "name", type(runner).__name__)
-    trial.execution = Execution(runner.evidence, shapes, runner=name, followed_plan=runner.evidence != "reference")
+    trial.execution = Execution(runner.evidence, list(map(sizes.shapes_of, reference.samples)))
+    trial.note_runner(runner)
     reporting.report_execution(trial)
     inputs = [quantized_io.quantize_inputs(trial, with_same_strides(list(sample))) for sample in reference.samples]
     try:

@@ -12,7 +12,7 @@ class TinyVmBackend(BackendDetails):
     @staticmethod
     def preprocess(edge_program: ExportedProgram, compile_specs: list[Any]) -> PreprocessResult:
         registers = {node: register for register, node in enumerate(edge_program.graph.nodes)}
-        words: list[int] = []
+        words = [len(edge_program.graph.find_nodes(op="placeholder"))]
         for node in edge_program.graph.nodes:
             if node.op == "call_function":
                 words += [machine.OPCODES[node.target.__name__], *(registers[operand] for operand in node.args)]

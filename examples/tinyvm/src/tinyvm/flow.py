@@ -1,9 +1,9 @@
 """The flow. Listing flows imports this file, so torch and the backend are imported only inside its functions."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any
 
-from etsuite import TestFlow
+from etsuite import Delegate, DelegateModel, TestFlow
 
 
 def make_partitioner() -> Any:
@@ -12,26 +12,18 @@ def make_partitioner() -> Any:
     return TinyVmPartitioner()
 
 
-def call_delegate(delegate: Any, inputs: Sequence[Any]) -> list[Any]:
+def load(delegate: Delegate) -> Callable[[list[Any]], list[Any]]:
+    """Return the function that executes a delegate. It gets the inputs, and then a blank tensor for each output."""
     import torch
 
     from tinyvm.machine import execute
 
-    return [torch.from_numpy(array) for array in execute(delegate.processed_bytes, [x.numpy() for x in inputs])]
+    def run(arguments: list[Any]) -> list[Any]:
+        results = execute(delegate.processed_bytes, [tensor.numpy() for tensor in arguments])
+        return [torch.from_numpy(array) for array in results]
+
+    return run
 
 
-class Interpreter:
-    evidence: Literal["reference"] = "reference"
-
-    def unavailable(self, trial: Any) -> str | None:
-        return None
-
-    def run(self, trial: Any, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
-        from etsuite import run_in_eager
-
-        return run_in_eager(trial, samples, call_delegate)
-
-
-FLOWS = [
-    TestFlow("tinyvm", backend="tinyvm", partitioner=make_partitioner, runner=Interpreter(), description="the example")
-]
+RUNNER = DelegateModel("TinyVmBackend", load, name="tinyvm's interpreter")
+FLOWS = [TestFlow("tinyvm", backend="tinyvm", partitioner=make_partitioner, runner=RUNNER, description="the example")]

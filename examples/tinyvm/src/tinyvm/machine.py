@@ -1,4 +1,7 @@
-"""The bytecode and its interpreter. The inputs fill the first registers, and each instruction fills the next."""
+"""The bytecode and its interpreter.
+
+A program starts with its number of inputs. They fill the first registers, and each instruction fills the next.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,8 +25,9 @@ def assemble(words: Sequence[int]) -> bytes:
     return numpy.array(words, dtype="<u4").tobytes()
 
 
-def execute(bytecode: bytes, inputs: Sequence[numpy.ndarray]) -> list[numpy.ndarray]:
-    words, registers = iter(numpy.frombuffer(bytecode, dtype="<u4").tolist()), list(inputs)
+def execute(bytecode: bytes, arguments: Sequence[numpy.ndarray]) -> list[numpy.ndarray]:
+    words = iter(numpy.frombuffer(bytecode, dtype="<u4").tolist())
+    registers = list(arguments[: next(words)])
     while (opcode := next(words)) != RETURN:
         _, operands, kernel = INSTRUCTIONS[opcode - 1]
         registers.append(numpy.asarray(kernel(*(registers[next(words)] for _ in range(operands)))))
