@@ -14,5 +14,5 @@ def dense_layer(rows: int) -> Any:
 
 @cases(op=["sigmoid", "mul", "tanh"])
 def gate() -> Any:
-    """tinyvm has no tanh: the result lists it as evaluated in eager, and does not credit it."""
+    """tinyvm has no tanh: the result lists it as left on the CPU, and does not credit it."""
     return call(lambda x, y: torch.sigmoid(x) * torch.tanh(y), tensor(3, 4), tensor(3, 4))
