@@ -16,9 +16,11 @@ _RUNTIME = Requirement(
 
 
 def _partitioner() -> Any:
+    """Make the partitioner as ExecuTorch's own tester does. By itself it takes all that Vulkan's runtime has."""
     from executorch.backends.webgpu.partitioner import WebGPUPartitioner
+    from executorch.backends.webgpu.test.tester import WEBGPU_SUPPORTED_OPS
 
-    return WebGPUPartitioner()
+    return WebGPUPartitioner({"skip_bool_tensors": True}, operator_allowlist=WEBGPU_SUPPORTED_OPS)
 
 
 FLOWS = [

@@ -15,7 +15,8 @@ from typing import Any
 import cloudpickle
 
 from etsuite.flow.definition import Requirement, TestFlow
-from etsuite.flow.options import SEPARATOR, configure
+from etsuite.flow.exits import ONLY_IN_A_SCRIPT
+from etsuite.flow.options import SEPARATOR, BadSetting, configure
 
 
 class UsageError(Exception):
@@ -30,10 +31,7 @@ def users_code(what_failed: str) -> Iterator[None]:
     except (UsageError, KeyboardInterrupt):
         raise
     except SystemExit as error:
-        raise UsageError(
-            f"{what_failed}: it called sys.exit({error.code!r}). "
-            'To fix: put what only a script should do under `if __name__ == "__main__":`'
-        ) from error
+        raise UsageError(f"{what_failed}: it called sys.exit({error.code!r}). {ONLY_IN_A_SCRIPT}") from error
     except BaseException as error:
         raise UsageError(f"{what_failed}: {type(error).__name__}: {error}") from error
 
@@ -141,6 +139,9 @@ class Registry:
             raise UsageError(f"--flow {term}: name the flow too, as {term}:NAME")
         if location and term.lower() not in self._sources:
             return self._from_provider(location, attribute)
+        for plugin in fnmatch.filter(self.broken, term.lower()):
+            if term.lower() not in self._sources:  # a glob would leave out that plugin's flows
+                raise UsageError(f"--flow {term}: the plugin {plugin} is broken: {self.broken[plugin]}")
         if matches := fnmatch.filter(self._sources, term.lower()):
             return [self._sources[name][0][0] for name in matches]
         broken = "".join(f"\nThe plugin {name} is broken: {error}" for name, error in self.broken.items())
@@ -152,10 +153,13 @@ class Registry:
             raise UsageError(f"--flow {term}: give options as NAME+OPTION=VALUE. `etsuite flows NAME` lists them.")
         found = []
         for plain in self._find(term[:start]):
-            try:
-                flow = configure(plain, term[start + 1 :].split(SEPARATOR))
-            except ValueError as error:
-                raise UsageError(f"--flow {term}: {error}.") from None
+            if conflict := self.conflict(plain.name):
+                raise UsageError(conflict)
+            with users_code(f"--flow {term} failed"):
+                try:
+                    flow = configure(plain, term[start + 1 :].split(SEPARATOR))
+                except BadSetting as error:
+                    raise UsageError(f"--flow {term}: {error}.") from None
             self._configured[flow.name] = self.spec_of(plain) + flow.name.removeprefix(plain.name)
             found.append(flow)
         return found

@@ -1,7 +1,10 @@
 """Settings in --flow, and recipes as flows."""
 
+import dataclasses
+
 import pytest
 
+from etsuite import HostRuntime, Option, TestFlow
 from etsuite.flow.registry import Registry, UsageError
 
 
@@ -24,6 +27,46 @@ def test_the_name_carries_what_is_not_the_default():
 def test_a_wrong_setting_is_refused_with_the_choices(spec, message):
     with pytest.raises(UsageError, match=message):
         Registry().select([spec])
+
+
+def mine(**fields):
+    """A registry with a user's copy of the U55 flow."""
+    return Registry([dataclasses.replace(Registry().flows["arm_ethos_u55"], name="mine", **fields)])
+
+
+def test_an_option_keeps_the_fields_that_the_user_replaced():
+    runner = HostRuntime()
+    (flow,) = mine(runner=runner, timeout=7.0).select(["mine+macs=64"])
+    assert (flow.name, flow.runner is runner, flow.timeout) == ("mine+macs=64", True, 7.0)
+    assert "ethos-u55-64" in repr(flow.partitioner)
+
+
+def test_an_option_that_would_replace_the_users_field_is_refused():
+    with pytest.raises(UsageError, match="mine has a quantizer of its own, and per_channel=false would replace it"):
+        mine(quantizer=object).select(["mine+per_channel=false"])
+
+
+def test_an_option_that_nothing_applies_is_refused():
+    with pytest.raises(UsageError, match="Make it with with_options"):
+        Registry([TestFlow("mine", backend="mine", options=[Option("cores", [1, 2])])]).select(["mine+cores=2"])
+
+
+def test_a_glob_does_not_pass_over_a_broken_plugin():
+    registry = Registry()
+    registry.broken["arm_next"] = "no SDK"
+    assert [flow.name for flow in registry.select(["port*"])] == ["portable"]
+    with pytest.raises(UsageError, match="the plugin arm_next is broken: no SDK"):
+        registry.select(["arm*"])
+
+
+def test_webgpu_takes_only_what_its_runtime_has(run, function):
+    import torch
+
+    def build(operator):
+        return lambda: (function(operator), (torch.randn(4, 8),))
+
+    taken = [run("webgpu", build(operator)).delegates for operator in (torch.sigmoid, torch.nn.functional.gelu)]
+    assert taken == [1, 0]
 
 
 def test_fewer_macs_take_more_cycles(run):
