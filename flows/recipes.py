@@ -14,9 +14,10 @@ from typing import Any
 
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import UsageError, suggest
-from etsuite.flow.trial import Trial
+from etsuite.flow.trial import Stop, Trial
 from etsuite.flows import arm, coreml, xnnpack
 from etsuite.flows._common import executorch_path
+from etsuite.flows._recipe_fields import require_supported
 from etsuite.flows.arm.lowering import keeping_vela_files
 
 # Only backends that etsuite can run or lower. Importing Qualcomm's would download an SDK.
@@ -41,12 +42,14 @@ def recipe_flow(name: str, recipe: Callable[[], Any], like: TestFlow, *, quantiz
     if quantizes not in ("float", "pt2e", "torchao"):
         raise ValueError(f"quantizes={quantizes!r}: choose from float, pt2e, torchao")
     steps = {"lower": partial(lower_by_recipe, recipe=recipe), "serialize": partial(serialize_by_recipe, recipe=recipe)}
+    stages = {stage: own for stage, own in like.stages.items() if stage == "lower"}
+    stages["build"] = partial(_build, recipe, quantizes)
+    stages["export"] = partial(_export, recipe)
     if quantizes == "pt2e":
         steps["quantize"] = partial(quantize_by_recipe, recipe=recipe)
-    stages = {stage: own for stage, own in like.stages.items() if stage == "lower"}
-    stages["quantize" if quantizes == "torchao" else "build"] = partial(
-        _transform if quantizes == "torchao" else _build, recipe, quantizes
-    )
+        stages["quantize"] = partial(_quantize_graph, recipe)
+    elif quantizes == "torchao":
+        stages["quantize"] = partial(_quantize_module, recipe)
     unused: dict[str, Any] = {"partitioner": None, "quantizer": None, "expectations": None, "factory": None}
     return dataclasses.replace(
         like,
@@ -89,7 +92,7 @@ def lower_by_recipe(program: Any, workdir: Path, recipe: Callable[[], Any]) -> A
     """With ExecuTorch's own session, as far as the edge program."""
     from executorch.export import ExportSession, StageType
 
-    made = recipe()
+    made = copy.copy(recipe())
     for change in made.aten_transform_passes or ():
         program = change("forward", program)
     lowering = made.lowering_recipe
@@ -113,26 +116,71 @@ def serialize_by_recipe(edge: Any, recipe: Callable[[], Any]) -> Any:
 def _build(recipe: Callable[[], Any], quantizes: str, trial: Trial) -> None:
     from etsuite.pipeline.stages import build
 
-    _require_kind(recipe(), quantizes)
+    require_supported(recipe(), quantizes)
     build(trial)
 
 
-def _transform(recipe: Callable[[], Any], quantizes: str, trial: Trial) -> None:
+def _export(recipe: Callable[[], Any], trial: Trial) -> None:
+    from etsuite.pipeline.stages import export_module
+
+    made = recipe()
+    if trial.quantized_module is None:
+        trial.program = _float_program(made, trial, made.strict)
+    else:
+        trial.program = export_module(trial, trial.quantized_module, made.strict)
+
+
+def _quantize_module(recipe: Callable[[], Any], trial: Trial) -> None:
+    trial.quantized_module = _module_to_trace(recipe(), trial)
+
+
+def _quantize_graph(recipe: Callable[[], Any], trial: Trial) -> None:
+    from etsuite.pipeline.stages import calibrate
+
+    made = recipe()
+    if inputs := getattr(made.quantization_recipe, "calibration_inputs_fn", None):
+        calibration = [tuple(sample) for sample in inputs()]
+        if not calibration:
+            raise ValueError("the recipe's calibration_inputs_fn gives no inputs")
+        trial.subject = dataclasses.replace(trial.subject, calibration=calibration)
+    # The session's capture for a quantizer is always strict.
+    module = _float_program(made, trial, strict=True).module(check_guards=False)
+    trial.quantized_module = trial.flow.call_step("quantize", module=module, calibrate=partial(calibrate, trial))
+
+
+def _module_to_trace(recipe: Any, trial: Trial) -> Any:
+    """Return the case's module, or a copy of it after the recipe's source transforms and hooks."""
+    import torch
     from executorch.export.stages import PipelineArtifact, SourceTransformStage
 
-    _require_kind(made := recipe(), quantizes)
-    stage = SourceTransformStage(made.quantization_recipe)
-    stage.run(PipelineArtifact({"forward": copy.deepcopy(trial.subject.module)}, {}))
-    trial.quantized_module = stage.get_artifacts().data["forward"]
+    module = trial.subject.module
+    passes = getattr(recipe, "source_transform_passes", None) or ()
+    hooks = getattr(recipe, "pre_trace_hooks", None) or ()
+    if passes or hooks:
+        module = copy.deepcopy(module)
+    for change in passes:
+        module = change(module)
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(f"one of the recipe's source_transform_passes returns a {type(module).__name__}")
+    stage = SourceTransformStage(recipe.quantization_recipe)  # it works on a copy
+    stage.run(PipelineArtifact({"forward": module}, {}))
+    module = stage.get_artifacts().data["forward"]
+    with torch.no_grad():
+        for hook in hooks:
+            hook("forward", module)
+    return module
 
 
-def _require_kind(recipe: Any, declared: str) -> None:
-    """A recipe that quantizes, run as one that does not, would pass without ever being tested."""
-    quantization = recipe.quantization_recipe
-    kind = "pt2e" if getattr(quantization, "quantizers", None) else "float"
-    kind = "torchao" if getattr(quantization, "ao_quantization_configs", None) else kind
-    if kind != declared:
-        raise ValueError(f"the recipe's quantization is {kind}, and its flow says {declared}. Give quantizes={kind!r}")
+def _float_program(recipe: Any, trial: Trial, strict: bool) -> Any:
+    """Export the model as the recipe prepares it, and check that it still is the model."""
+    from etsuite.oracle.reference import Reference
+    from etsuite.pipeline.faithfulness import export_difference
+    from etsuite.pipeline.stages import export_module
+
+    program, known = export_module(trial, _module_to_trace(recipe, trial), strict), trial.reference
+    if difference := export_difference(Reference(program, known.samples, known.native, known.written_inputs)):
+        raise Stop("mismatch", f"the graph that the recipe traces is not the model: {difference}", at_fault="export")
+    return program
 
 
 def _names_in(package: str) -> list[str]:
