@@ -9,11 +9,12 @@ import typer
 
 from etsuite.cli import check, coverage, doctor, explain, faults, flows, fuzz, reduce, triage, watch
 from etsuite.cli.common import with_equals_signs
+from etsuite.flow.exits import ONLY_IN_A_SCRIPT, USAGE, guarding_exit
 from etsuite.flow.registry import UsageError
 from etsuite.reports.record import ReportError
 from etsuite.reports.text import printable_lines
 
-_USAGE, _INTERRUPTED = 4, 2
+_INTERRUPTED = 2
 _PYTEST_ARGUMENTS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 app = typer.Typer(help="Test ExecuTorch backends.", add_completion=False, pretty_exceptions_enable=False)
@@ -47,21 +48,31 @@ reduce.register(app)
 
 
 def main() -> None:
-    """Exits as pytest does: 0 nothing unexpected, 1 something unexpected, 2 interrupted, 4 wrong usage."""
+    """Exit as pytest does: 0 nothing unexpected, 1 something unexpected, 2 interrupted, 4 wrong usage, 5 unchecked."""
+    with guarding_exit() as guard:
+        guard.status = _run_command()
+    sys.exit(guard.status)
+
+
+def _run_command() -> int:
     command = typer.main.get_command(app)
     try:
         with command.make_context("etsuite", sys.argv[1:] or ["--help"]) as context:
             command.invoke(context)
     except typer.Exit as done:
-        sys.exit(done.exit_code)
+        return done.exit_code
     except (UsageError, ReportError) as error:
         typer.echo("error: " + "\n".join(printable_lines(str(error))), err=True)
-        sys.exit(_USAGE)
+        return USAGE
+    except SystemExit as error:  # no command of ours ends this way
+        typer.echo(f"error: imported code called sys.exit({error.code!r}). {ONLY_IN_A_SCRIPT}", err=True)
+        return USAGE
     except BrokenPipeError:  # the reader has seen enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again, as it flushes at exit
-        sys.exit(128 + signal.SIGPIPE)
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)
+        return _INTERRUPTED
     except typer.TyperException as error:
         error.show()  # type: ignore[attr-defined]  # typer keeps the class that declares it private
-        sys.exit(_USAGE)
+        return USAGE
+    return 0

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from etsuite.cli.common import Flows, registry, with_equals_signs
+from etsuite.flow.exits import replace_process
 from etsuite.flow.registry import UsageError, require
 
 _OWN_FLAGS = ("--et-changed", "--et-coverage", "--et-report-dir", "--et-resume")
@@ -63,4 +64,4 @@ def watch(
     # A library path and a hash seed are read only as a process starts.
     server = str(Path(state.__file__).with_name("server.py"))
     sys.stdout.flush()
-    os.execve(sys.executable, [sys.executable, "-P", server], env | state.save(watch))
+    replace_process(sys.executable, [sys.executable, "-P", server], env | state.save(watch))

@@ -1,13 +1,18 @@
 """The pytest plugin. It loads into every pytest run, so without --flow it only declares its options."""
 
+import contextlib
 import functools
 from collections.abc import Generator
 from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
 import pytest
 
 from etsuite.plugin import hooks
 from etsuite.plugin.options import add_options
+
+if TYPE_CHECKING:
+    from etsuite.flow.exits import Guard
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -18,14 +23,38 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add_options(parser.getgroup("etsuite", "testing ExecuTorch backends"))
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
+    """Prepare for the user's code, of which a conftest.py is the first to run."""
+    if early_config.known_args_namespace.et_flow is None:
+        return (yield)
+    from etsuite.flow.exits import guarding_exit
+
+    if early_config.known_args_namespace.et_coverage:
+        from etsuite.reach.reads import watch_reads
+
+        watch_reads()
+    cleanups = contextlib.ExitStack()
+    early_config.add_cleanup(cleanups.close)
+    early_config.pluginmanager.register(_StatusKeeper(cleanups.enter_context(guarding_exit())))
     try:
         return (yield)
-    except SystemExit as error:  # pytest would exit with that code, which may be 0
-        if early_config.known_args_namespace.et_flow is None:
-            raise
-        raise pytest.UsageError(f"a conftest.py failed to import: it called sys.exit({error.code!r})") from None
+    except BaseException as error:
+        cleanups.close()  # pytest runs no cleanup if a conftest.py fails
+        if isinstance(error, SystemExit):  # pytest would exit with that code, which may be 0
+            raise pytest.UsageError(f"a conftest.py failed to import: it called sys.exit({error.code!r})") from None
+        raise
+
+
+class _StatusKeeper:
+    """Tells the guard of the exit status how the session has ended."""
+
+    def __init__(self, guard: "Guard") -> None:
+        self._guard = guard
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._guard.status = int(session.exitstatus)
 
 
 @pytest.hookimpl(trylast=True)
