@@ -26,11 +26,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
     """Prepare for the user's code, of which a conftest.py is the first to run."""
-    if early_config.known_args_namespace.et_flow is None:
+    option = early_config.known_args_namespace
+    if option.et_flow is None:
         return (yield)
     from etsuite.flow.exits import guarding_exit
 
-    if early_config.known_args_namespace.et_coverage:
+    if option.et_coverage or option.et_changed:
         from etsuite.reach.reads import watch_reads
 
         watch_reads()

@@ -1,6 +1,8 @@
 """--et-coverage and --et-changed, in a process that collects and runs cases. Without them it is not imported."""
 
 import functools
+import hashlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,13 +11,24 @@ import pytest
 from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.job import Listener
 from etsuite.reach import REACH, files
-from etsuite.reach.changes import find_changes
+from etsuite.reach.changes import find_changes, needs_trace
 from etsuite.reach.selection import Choice, Key, Recording, choose
 from etsuite.reach.snapshot import take_snapshot
 from etsuite.reach.tracer import Reach
 from etsuite.reach.tracker import Tracker
 
 _OPTIONS = ("--et-seed", "--et-stock", "--et-calibration-data", "--et-evaluation-data")  # these can change a verdict
+_DATA_VARIABLES = ("ETSUITE_CALIBRATION_DATA", "ETSUITE_EVALUATION_DATA")
+
+
+def _data_listings() -> dict[str, str]:
+    """Return a digest of the names in each folder of data. The files that were read do not show a new one."""
+    listings = {}
+    for variable in _DATA_VARIABLES:
+        if folder := os.environ.get(variable):
+            names = sorted(os.fsencode(path.relative_to(folder)) for path in Path(folder).rglob("*"))
+            listings[f"the list of files in {variable}"] = hashlib.sha256(b"\0".join(names)).hexdigest()[:8]
+    return listings
 
 
 class ReachListener(Listener):
@@ -33,16 +46,24 @@ class EditLoop:
         """Make it before any zygote starts, so that what is compared or recorded is what then runs."""
         self._config, self.recording = config, recording
         options = {flag: str(config.getoption(flag)) for flag in _OPTIONS if config.getoption(flag) is not None}
+        options |= _data_listings()
         self._snapshots = {flow.name: take_snapshot(flow, options) for flow in flows}
         self._names = files.Names(config.invocation_params.dir)
         # The conftest.py of etsuite's own checkout only finds the built-in cases, as `etsuite run` does anywhere.
         checkout = getattr(config.option, "et_checkout", None)
         self._ignored = [Path(checkout, "conftest.py").resolve()] if checkout else []
-        self.tracker = Tracker(self._snapshots, self._names, self._ignored) if config.option.et_coverage else None
+        self.tracker: Tracker | None = None
+        if config.option.et_coverage or any(map(self._needs_trace, self._snapshots)):
+            self.tracker = Tracker(self._snapshots, self._names, self._ignored)
         self._paths = {path for snapshot in self._snapshots.values() for path in snapshot.paths.values()}
         if recording:
             modules = {name for part in recording.parts for name in part.modules}
             files.drop_doubtful_bytecode(filter(None, map(self._names.locate, modules)))
+
+    def _needs_trace(self, flow: str) -> bool:
+        assert self.recording
+        failing = {case for name, case in self.recording.failing if name == flow}
+        return needs_trace(self.recording.parts_of(flow), self._snapshots[flow], failing)
 
     def paths(self) -> set[Path]:
         """The files that this run is known to depend on."""
@@ -61,7 +82,7 @@ class EditLoop:
             path: name for name, path in found.items() if path not in self._ignored and files.is_hashed(name, path)
         }
         changes = {
-            flow: find_changes([p for p in self.recording.parts if p.header.flow == flow], now, self._names, setup)
+            flow: find_changes(self.recording.parts_of(flow), now, self._names, setup)
             for flow, now in self._snapshots.items()
         }
         self._paths.update(*(found.paths for found in changes.values()))

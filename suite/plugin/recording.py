@@ -24,7 +24,7 @@ from etsuite.reports.expectations import Baseline, load_baseline
 from etsuite.reports.files import PAGE_FILE
 from etsuite.reports.record import ReportError, Result
 from etsuite.reports.store import Run, RunWriter, load_run
-from etsuite.reports.text import printable
+from etsuite.reports.text import printable, some
 
 if TYPE_CHECKING:
     from etsuite.reach.selection import Choice
@@ -58,6 +58,7 @@ class Recorder:
         self._running_tests: set[Key] = set()
         self._run: Run | None = None
         self._choice: Choice | None = None
+        self._unchecked: list[str] = []  # the changes that no case of --et-changed has checked
         self._parts: dict[str, PartWriter] = {}
 
         option = config.option
@@ -183,6 +184,10 @@ class Recorder:
             with contextlib.suppress(OSError):
                 channel.close()
         session.exitstatus = self._exit_status(exitstatus)
+        if self._choice and self._folder and session.exitstatus == pytest.ExitCode.OK:
+            self._unchecked = self._choice.checks.unchecked(self._run)
+            if self._unchecked:
+                session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
 
     def _finish(self, writer: RunWriter, exitstatus: int) -> None:
         from_outside = exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
@@ -207,7 +212,7 @@ class Recorder:
             and not self._choice.cases
             and status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
         ):
-            return pytest.ExitCode.NO_TESTS_COLLECTED if self._choice.warnings else pytest.ExitCode.OK
+            return pytest.ExitCode.OK
         if self._run and status == pytest.ExitCode.NO_TESTS_COLLECTED:  # there are more shards than cases
             status = pytest.ExitCode.OK
         if status != pytest.ExitCode.OK or not self._folder:
@@ -232,6 +237,9 @@ class Recorder:
             errors.append(f"{self._write_error} What was stored is kept, and --et-resume can finish the run.")
         for error in errors:
             self._config.get_terminal_writer().line(f"ERROR: {printable(error)}", red=True)
+        if self._unchecked:
+            line = f"NOT CHECKED: {some(self._unchecked, 3)}. To fix: add a case that comes there, and passes."
+            self._config.get_terminal_writer().line(printable(line), yellow=True)
         if self._folder:
             self._folder.remove_if_unused()
 

@@ -2,6 +2,8 @@
 
 A case runs as before until it comes to a place that differs. So each edit names the old lines that a case must have
 run to come there. Sets of lines are integers, with one bit for each line.
+
+To come to a place is not to run all that was added there. So an edit also lists the statements that it adds.
 """
 
 import ast
@@ -14,11 +16,21 @@ IMPORTED = 1  # the bit of line 0, which stands for the import of the file
 EVERY_LINE = -1
 _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_NEVER_TRUE = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
+
+
+class Statement(NamedTuple):
+    """A statement of the new text. It has run if any of its `lines` has."""
+
+    line: int
+    lines: int
 
 
 class Edit(NamedTuple):
     line: int  # in the new text
     old_lines: int
+    new_lines: int = 0  # a case that runs one of these now has come to the edit
+    added: tuple[Statement, ...] = ()
 
 
 def find_edits(old: str, new: str) -> list[Edit]:
@@ -46,7 +58,7 @@ def _parse(text: str) -> ast.Module:
 
 def _compare_blocks(old: Any, new: Any, in_function: bool) -> Iterator[Edit]:
     if isinstance(old, _FUNCTIONS) and _changes_scope(old, new):
-        yield Edit(new.lineno, _mask(_first_line(old.body[0]), _last_line(old)))
+        yield Edit(new.lineno, _body_lines(old), _body_lines(new))
     in_function = isinstance(old, _FUNCTIONS) or (in_function and not isinstance(old, ast.ClassDef))
     for block in _BLOCKS:
         before, after = ([s for s in getattr(node, block, ()) if _runs(s, in_function)] for node in (old, new))
@@ -54,15 +66,47 @@ def _compare_blocks(old: Any, new: Any, in_function: bool) -> Iterator[Edit]:
         for kind, start, end, new_start, new_end in matcher.get_opcodes():
             if end - start == new_end - new_start:
                 for first, second in zip(before[start:end], after[new_start:new_end], strict=True):
+                    if type(first) is not type(second):
+                        yield Edit(_first_line(second), _lines(first), _lines(second), _added(new, [first], [second]))
+                        continue
                     if kind != "equal":
-                        yield Edit(_first_line(second), _lines(first))
-                    if type(first) is type(second):
-                        yield from _compare_blocks(first, second, in_function)
+                        yield Edit(_first_line(second), _lines(first), _lines(second))
+                    yield from _compare_blocks(first, second, in_function)
             else:
                 # Whoever comes to this place ran the old statement here. At a block's end, it ran the one before.
                 anchor = before[min(start, len(before) - 1)] if before else old
                 shown = after[min(new_start, len(after) - 1)] if after else new
-                yield Edit(_first_line(shown), _lines(anchor))
+                added = _added(new, before[start:end], after[new_start:new_end])
+                yield Edit(_first_line(shown), _lines(anchor), _lines(shown), added)
+
+
+def _added(parent: Any, removed: list[Any], inserted: list[Any]) -> tuple[Statement, ...]:
+    """Return the statements that were inserted, at any depth, less those that were only indented or moved here."""
+    kept = {_header(node) for top in removed for node in ast.walk(top) if isinstance(node, ast.stmt)}
+    added = []
+    for statement in _expected_to_run(parent):
+        is_inserted = any(_lines(top) >> statement.lineno & 1 for top in inserted)
+        if not is_inserted or _header(statement) in kept:
+            continue
+        lines = _lines(statement)
+        if isinstance(parent, ast.Module) and statement in parent.body:
+            lines |= IMPORTED  # which shows even for a file that was imported before the trace began
+        added.append(Statement(_first_line(statement), lines))
+    return tuple(added)
+
+
+def _expected_to_run(parent: Any) -> Iterator[ast.stmt]:
+    """Yield the statements within `parent` that a passing case can run. A branch that only refuses has none."""
+    for block in _BLOCKS:
+        nodes = getattr(parent, block, ())
+        if block == "body" and isinstance(parent, ast.If) and ast.unparse(parent.test) in _NEVER_TRUE:
+            continue
+        if nodes and isinstance(nodes[-1], ast.Raise) and not isinstance(parent, (*_FUNCTIONS, ast.Module)):
+            continue
+        for node in nodes:
+            if isinstance(node, ast.stmt) and not isinstance(node, ast.Raise | ast.Pass) and _runs(node, True):
+                yield node
+            yield from _expected_to_run(node)
 
 
 def _runs(node: ast.AST, in_function: bool) -> bool:
@@ -95,6 +139,10 @@ def _last_line(node: Any) -> int:
 
 def _lines(node: ast.AST) -> int:
     return EVERY_LINE if isinstance(node, ast.Module) else _mask(_first_line(node), _last_line(node))
+
+
+def _body_lines(function: Any) -> int:
+    return _mask(_first_line(function.body[0]), _last_line(function))
 
 
 def _mask(first: int, last: int) -> int:

@@ -56,6 +56,17 @@ def backend_files(packages: Iterable[str]) -> dict[str, Path]:
     return found
 
 
+def borrowed_sources(packages: Iterable[str]) -> dict[str, Path]:
+    """Return the Python files that a package's first folder lacks, and that another copy of it provides."""
+    borrowed = {}
+    for package in packages:
+        parts = tuple(package.split("."))
+        copies = [dict(_walk(place, "/".join(parts))) for place in _places(parts)]
+        for copy in copies[1:]:
+            borrowed |= {name: path for name, path in copy.items() if name.endswith(".py") and name not in copies[0]}
+    return borrowed
+
+
 def core_data_files() -> dict[str, Path]:
     """ExecuTorch's native libraries, tools and schemas, which no list of imported modules shows."""
     found: dict[str, Path] = {}
@@ -97,8 +108,11 @@ def _places(parts: tuple[str, ...]) -> list[Path]:
     else:
         parents = _places(parts[:-1])
         inside = [path for parent in parents for path in (parent / parts[-1], parent / f"{parts[-1]}.py")]
-        if found := [path.resolve() for path in inside if path.exists()]:
-            return found
+        found = [path.resolve() for path in inside if path.exists()]
+        # As in an import, the first module or regular package hides every other copy.
+        whole = [path for path in found if path.is_file() or (path / "__init__.py").exists()]
+        if found:
+            return whole[:1] or found
         # An editable install can map a subpackage to a folder elsewhere.
         specs = (finder.find_spec(".".join(parts), []) for finder in sys.meta_path if parents)
         spec = next(filter(None, specs), None)
@@ -128,6 +142,17 @@ class Names:
         name = "/".join([*(package if path.name.startswith("__init__.") else package[:-1]), path.name])
         if all(part.isidentifier() for part in package) and self.locate(name) == path:
             return name
+        return self._outside(path)
+
+    def of_data(self, path: Path, packages: Iterable[str]) -> str | None:
+        """Name a file that is no module. None for one of another installed package, which its version stands for."""
+        for package in (*packages, *_ALWAYS_HASHED):
+            parts = tuple(package.split("."))
+            for place in filter(path.is_relative_to, self._places(parts)):
+                return "/".join((*parts, *path.relative_to(place).parts))
+        return self._outside(path) if is_hashed("", path) else None
+
+    def _outside(self, path: Path) -> str:
         return f"./{os.path.relpath(path, self._folder)}"
 
 

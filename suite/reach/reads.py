@@ -10,8 +10,8 @@ from typing import Any
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/", "/usr/bin/", "/lib/", "/bin/")
 _CACHES = {".cache", ".git", ".hypothesis", ".pytest_cache", "__pycache__"}
 _METADATA = (".dist-info", ".egg-info")
-# These read baselines, catalogues and records, and start workers. No verdict depends on that.
-_BOOKKEEPERS = ("etsuite.reports", "etsuite.reach", "etsuite.workers.launching")
+# These read baselines, catalogues and records, and start workers and scripts. No verdict depends on that.
+_BOOKKEEPERS = ("etsuite.reports", "etsuite.reach", "etsuite.fuzz", "etsuite.reduce", "etsuite.workers.launching")
 
 _read: set[str] = set()
 _written: set[str] = set()

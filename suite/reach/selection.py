@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Self
 
 from etsuite.reach.changes import Changes
+from etsuite.reach.checks import Checks, Key
 from etsuite.reach.store import Part, load_parts
 from etsuite.reports.record import FAILING, Result
 from etsuite.reports.store import load_run
 from etsuite.reports.text import count, some
 
-Key = tuple[str, str]  # flow and case
 _LINES_OF_A_KIND = 8
 
 
@@ -36,7 +36,7 @@ class Recording:
         traced = {(part.header.flow, case) for part in self.parts for case in part.cases}
         untraced = {(part.header.flow, case) for part in self.parts for case in part.untraced}
         for result in run.results:
-            key = result.key if result.key in traced else (result.flow, re.sub(r"#\d+$", "", result.case))
+            key = result.key if result.key in traced else key_of_test(result)
             self.seconds[key] = self.seconds.get(key, 0.0) + result.seconds
             if result.verdict in FAILING:
                 self.failing.add(key)
@@ -46,9 +46,17 @@ class Recording:
             self.existing = {case for _, case in self.seconds} | set(run.info.deselected)
         return self
 
+    def parts_of(self, flow: str) -> list[Part]:
+        return [part for part in self.parts if part.header.flow == flow]
+
     def calls_for(self, key: Key) -> bool:
         """Whether a case is a candidate in any tier: the run held it, or it has been written since."""
         return key in self.seconds or (self.existing is not None and key[1] not in self.existing)
+
+
+def key_of_test(result: Result) -> Key:
+    """Return the key of the test that a result belongs to. The ids of its later calls end in #2, #3 and so on."""
+    return result.flow, re.sub(r"#\d+$", "", result.case)
 
 
 def _why_unknown(result: Result, has_entry: bool, is_untraced: bool) -> str:
@@ -65,7 +73,8 @@ def _why_unknown(result: Result, has_entry: bool, is_untraced: bool) -> str:
 class Choice:
     cases: list[Key]  # in the order in which to run them
     lines: list[str]  # what was chosen, and why
-    warnings: list[str]  # what goes unchecked
+    warnings: list[str]  # what is left out
+    checks: Checks = field(default_factory=Checks)
 
 
 def choose(
@@ -81,6 +90,10 @@ def choose(
     places = dict.fromkeys(place for found in changes.values() for place in found.reaching)
     unreached = [p for p in places if not any(c.reaching.get(p) or p in c.shared for c in changes.values())]
     choice.warnings += _few([f"NO RECORDED CASE REACHES the edit at {place}" for place in unreached], "such edit")
+    for flow, found in changes.items():
+        choice.checks.add(flow, found, {case for name, case in likelihood if name == flow})
+        for name, copy in found.borrowed.items():
+            choice.warnings.append(f"{name} is deleted, and Python would import {copy} in its place")
 
     usual = statistics.median(recording.seconds.values()) if recording.seconds else 1.0
 
@@ -113,7 +126,7 @@ def _choose_for_flow(
         [f"{name} has changed only in comments or layout" for name in sorted(found.only_comments)], "such file"
     )
 
-    digests = {case: file for part in recording.parts if part.header.flow == flow for case, file in part.files.items()}
+    digests = {case: file for part in recording.parts_of(flow) for case, file in part.files.items()}
     chosen, others = {}, Counter[str]()
     for case, digest in candidates.items():
         weight = weights.get(case, 0.0)
@@ -132,7 +145,9 @@ def _choose_for_flow(
     choice.lines.append(
         f"{len(chosen):,} of {count(len(candidates), 'case')} on {flow}, by the changes since {recording.folder}"
     )
-    choice.lines += [f"  {line}" for line in lines or ["nothing has changed"] if lines or not found.reaching]
+    if not (lines or found.reaching or found.borrowed):
+        lines = ["nothing has changed"]
+    choice.lines += [f"  {line}" for line in lines]
     if left_out := concerned - candidates.keys():
         choice.warnings.append(
             f"The changes concern {count(len(left_out), 'recorded case')} on {flow} that this command does not "

@@ -16,6 +16,7 @@ class Snapshot:
     data: dict[str, str]  # the digests of its other files, and of ExecuTorch's libraries and schemas
     paths: dict[str, Path]  # of both
     stamps: dict[str, files.Stamp]
+    borrowed: dict[str, Path]  # the sources that only a second copy of a package has, such as the installed one
 
 
 def take_snapshot(flow: TestFlow, options: Mapping[str, str]) -> Snapshot:
@@ -32,7 +33,8 @@ def take_snapshot(flow: TestFlow, options: Mapping[str, str]) -> Snapshot:
     backend = files.backend_files(packages)
     files.drop_doubtful_bytecode(backend.values())
     paths = files.core_data_files() | backend
-    snapshot = Snapshot(settings, {}, {}, paths, {name: files.stamp(path) for name, path in paths.items()})
+    stamps = {name: files.stamp(path) for name, path in paths.items()}
+    snapshot = Snapshot(settings, {}, {}, paths, stamps, files.borrowed_sources(packages))
     for name, path in paths.items():
         if name in backend and (text := files.read_source(path)) is not None:
             snapshot.sources[name] = text

@@ -29,6 +29,7 @@ class Header(msgspec.Struct):
     data: dict[str, str]
     sources: str = ""  # the digest that names their file
     format: int = _FORMAT
+    borrowed: list[str] = []  # as in a Snapshot
 
 
 class _Entry(msgspec.Struct, omit_defaults=True):
@@ -106,6 +107,10 @@ class PartWriter:
             line = msgspec.json.encode(record) + b"\n"
             file.write(self._stream.compress(line) + self._stream.flush(zlib.Z_SYNC_FLUSH))
         self._is_damaged = False
+
+
+def has_parts(run: Path) -> bool:
+    return any((run / COVERAGE_FOLDER).glob(f"*{_PART}"))
 
 
 def load_parts(run: Path) -> list[Part]:

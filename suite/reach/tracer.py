@@ -10,6 +10,7 @@ from pathlib import Path
 
 from etsuite.reach import files
 from etsuite.reach.edits import IMPORTED
+from etsuite.reach.reads import take_reads, watch_reads
 from etsuite.reach.state import BackendState
 
 
@@ -20,6 +21,7 @@ class Reach:
     lines: dict[str, int] = field(default_factory=dict)  # by a file's name
     modules: dict[str, Path] = field(default_factory=dict)  # newly imported, and known by their contents
     installed: set[str] = field(default_factory=set)  # top-level packages that are known by their versions
+    reads: set[Path] = field(default_factory=set)  # files that were newly read or run
     untraced: set[str] = field(default_factory=set)  # files of the backend that were imported before tracing began
     left_state: bool = False  # the backend kept something, so a later case might not run the lines that made it
     at_start: "Reach | None" = None  # the zygote's, which comes with a worker's first job
@@ -38,6 +40,7 @@ class Tracer:
         self._coverage.set_option("run:core", "ctrace")  # sys.monitoring reports a line only for the first case
         self._coverage.set_option("run:disable_warnings", ["no-data-collected"])
         self._imports = files.Imports()
+        watch_reads()
         self._modules: list[str] = []  # of the backend
         self._state: BackendState | None = None
         self._at_start: Reach | None = None
@@ -71,6 +74,7 @@ class Tracer:
             if lines := sum(1 << line for line in data.lines(path) or ()):
                 reach.lines[self._names[path]] = reach.lines.get(self._names[path], 0) | lines
         data.erase()
+        reach.reads = take_reads()
         self._add_imports(reach)
 
     def _add_imports(self, reach: Reach) -> None:

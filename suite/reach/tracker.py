@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib.metadata
+import tempfile
 import time
 import uuid
 from collections import defaultdict
@@ -12,6 +13,8 @@ from pathlib import Path
 
 from etsuite.flow.definition import TestFlow
 from etsuite.reach import files
+from etsuite.reach.packages import version_of
+from etsuite.reach.reads import take_reads
 from etsuite.reach.snapshot import Snapshot
 from etsuite.reach.store import UNSTEADY, Header, Reached
 from etsuite.reach.tracer import Reach
@@ -24,6 +27,7 @@ class _Sent:
     stamps: dict[str, tuple[Path, files.Stamp]]  # of the files that have not been edited since
     part: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
     modules: set[Path] = field(default_factory=set)
+    reads: set[Path] = field(default_factory=set)
     installed: set[str] = field(default_factory=set)
     shared: dict[str, int] = field(default_factory=dict)
 
@@ -37,23 +41,27 @@ class Tracker:
         self._imports = files.Imports()
         self._before_tests = self._imported()
         self._by_tests: dict[Path, str] = {}
+        self._reads: set[Path] = set()  # of this process
         self._workers: dict[str, Reach] = defaultdict(Reach)  # what counts for all the cases of a backend
         self._sent: dict[str, _Sent] = {}
+        self._version_of = functools.cache(version_of)
         self.case_files: set[Path] = set()  # the collector adds them
 
     def entry(self, flow: TestFlow, case: str, file: Path, built_in: bool, reaches: Sequence[Reach]) -> Reached:
         """`reaches` come from the runs of one job. There is none if its worker died."""
         snapshot, workers, start = self._snapshots[flow.name], self._workers[flow.backend], None
         if flow.name not in self._sent:
-            start = Header(flow.name, snapshot.settings, snapshot.data), snapshot.sources
+            start = Header(flow.name, snapshot.settings, snapshot.data, borrowed=[*snapshot.borrowed]), snapshot.sources
             self._sent[flow.name] = _Sent({name: (p, snapshot.stamps[name]) for name, p in snapshot.paths.items()})
         sent = self._sent[flow.name]
         entry = Reached(sent.part, start, case, self._steady_digest(file))
 
         self._by_tests |= self._imported()
+        self._reads |= take_reads()
         starts = [reach.at_start for reach in reaches if reach.at_start]
         for reach in (*starts, *reaches):
             workers.modules |= reach.modules
+            workers.reads |= reach.reads
             workers.installed |= reach.installed
             workers.untraced |= reach.untraced
         workers.lines = _union([workers.lines, *(reach.lines for reach in starts)])
@@ -65,19 +73,21 @@ class Tracker:
             lines = _union([reach.lines for reach in reaches])
             entry.lines = {name: lines[name] for name in lines.keys() & snapshot.sources.keys()}
 
-        for path, module in self._counting_whole(snapshot, workers).items():
-            if path not in sent.modules:
-                sent.modules.add(path)
-                name = self._names.of_module(module, path)
-                sent.stamps.setdefault(name, (path, files.stamp(path)))
-                entry.modules[name] = self._steady_digest(path)
+        whole = self._counting_whole(snapshot, workers)
+        new = {path: self._names.of_module(whole[path], path) for path in whole.keys() - sent.modules}
+        reads = (self._reads | workers.reads) - sent.reads
+        sent.reads |= reads
+        for path, name in (self._data_among(reads, flow) | new).items():
+            sent.modules.add(path)
+            sent.stamps.setdefault(name, (path, files.stamp(path)))
+            entry.modules[name] = self._steady_digest(path)
         for name, (path, stamp) in list(sent.stamps.items()):
             if files.stamp(path) != stamp:
                 entry.modules[name] = UNSTEADY
                 del sent.stamps[name]
         for package in workers.installed - sent.installed:
             sent.installed.add(package)
-            entry.versions |= {name: importlib.metadata.version(name) for name in self._providers.get(package, ())}
+            entry.versions |= {name: self._version_of(name) for name in self._providers.get(package, ())}
         return entry
 
     def paths(self) -> set[Path]:
@@ -88,6 +98,17 @@ class Tracker:
         return {
             p: name for name, p in found if p not in self._ignored and (p in self._paths or files.is_hashed(name, p))
         }
+
+    def _data_among(self, reads: set[Path], flow: TestFlow) -> dict[Path, str]:
+        """Name the files that were read, but for those of a snapshot and the temporary files of this run."""
+        temporary, named = Path(tempfile.gettempdir()).resolve(), {}
+        for path in reads - self._paths:
+            stamp = files.stamp(path)
+            if not stamp or (path.is_relative_to(temporary) and stamp[0] >= self._started):
+                continue
+            if name := self._names.of_data(path, files.backend_packages(flow)):
+                named[path] = name
+        return named
 
     def _counting_whole(self, snapshot: Snapshot, workers: Reach) -> dict[Path, str]:
         """The imported files whose lines are not traced, with their modules' names."""

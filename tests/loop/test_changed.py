@@ -1,18 +1,23 @@
 """A vendor's pass, recorded once in two shards. Each test then edits a checkout of its own, at another path."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import coverage
 import pytest
+import torch
 
 from etsuite import TestFlow
 from etsuite.reach import files
 from etsuite.reach.changes import find_changes
+from etsuite.reach.packages import version_of
 from etsuite.reach.selection import Recording, choose
 from etsuite.reach.snapshot import take_snapshot
-from etsuite.reports.record import ReportError
+from etsuite.reach.store import Header, Part
+from etsuite.reports.record import ReportError, Result
+from etsuite.reports.store import Run, load_info
 
 PASSES = """\
 import functools
@@ -50,7 +55,8 @@ def make_pass():
     from vendor.passes import RewritePass
     return RewritePass()
 
-FLOW = pass_flow("vendor", make_pass, backend="vendor", preload=warm_up)
+TIMEOUT = float(open("timeout.txt").read())
+FLOW = pass_flow("vendor", make_pass, backend="vendor", preload=warm_up, timeout=TIMEOUT)
 """
 CASES = """\
 import torch
@@ -64,7 +70,9 @@ class Call(torch.nn.Module):
         return getattr(torch, self.name)(x)
 
 def case(id):
-    return Case(id, lambda: Subject(Call(id[2:]), [(torch.randn(4),)]), smoke=id != "c_neg")
+    def build():
+        return Subject(Call(id[2:]), [(torch.randn(4) * torch.load("data/gain.pt"),)])
+    return Case(id, build, smoke=id != "c_neg")
 
 cases = Cases(lambda: map(case, ["a_neg", "b_relu", "c_neg", "d_abs", "e_sigmoid"]))
 """
@@ -83,6 +91,9 @@ def recorded(tmp_path_factory, etsuite):
     texts = {"passes.py": PASSES, "__init__.py": "", "unused.py": "X = 1\n", "kernels.so": "\0"}
     for name, text in texts.items():
         (folder / "vendor" / name).write_text(text)
+    (folder / "data").mkdir()
+    torch.save(2.0, folder / "data/gain.pt")
+    (folder / "timeout.txt").write_text("120")
     (folder / "flow.py").write_text(FLOW)
     (folder / "test_cases.py").write_text(CASES)
     for shard, more, code in (("1", [], 0), ("2", ["-n", "1"], 1)):
@@ -109,6 +120,7 @@ class Checkout:
         changes = find_changes(recording.parts, now, files.Names(self.path), {})
         digest = files.digest(self.path / "test_cases.py")
         choice = choose(recording, {"vendor": changes}, {("vendor", case): digest for case in cases})
+        self.choice = choice
         return [case for _, case in choice.cases], "\n".join([*choice.lines, *choice.warnings])
 
 
@@ -145,6 +157,7 @@ def test_a_cached_result_counts_for_each_case_that_uses_it(checkout):
         ("super().call_operator(op,", "super().call_operator(op or 1,", "vendor/passes.py", "in the warm-up"),
         ("\0", "\0\0", "vendor/kernels.so", "vendor/kernels.so has changed"),
         ("RewritePass()", "RewritePass(1)", "flow.py", "flow.py has changed"),
+        ("120", "121", "timeout.txt", "./timeout.txt has changed"),
         ("randn(4)", "randn(5)", "test_cases.py", "5 cases: in a test file that has changed"),
     ],
 )
@@ -163,6 +176,54 @@ def test_new_and_deleted_files(checkout):
     assert set(cases) == ALL
     assert "vendor/renamed.py is new" in said
     assert "vendor/passes.py (deleted) runs at import" in said
+
+
+def test_a_data_file_that_a_worker_read_selects_everything(checkout):
+    torch.save(3.0, checkout.path / "data/gain.pt")
+    cases, said = checkout.choose()
+    assert set(cases) == ALL
+    assert "./data/gain.pt has changed" in said
+
+
+@pytest.mark.parametrize(("is_regular", "seen"), [(True, "passes.py (deleted)"), (False, "passes.py is deleted")])
+def test_a_deleted_file_is_seen_although_an_installed_copy_has_it(tmp_path, monkeypatch, is_regular, seen):
+    for copy in ("installed", "checkout"):
+        (tmp_path / copy / "space/backend").mkdir(parents=True)
+        for name in ["passes.py", "__init__.py"][: 1 + is_regular]:
+            (tmp_path / copy / "space/backend" / name).write_text("X = 1\n")
+        monkeypatch.syspath_prepend(tmp_path / copy)
+    flow = TestFlow("f", backend="f", packages=["space.backend"])
+    then = take_snapshot(flow, {})
+    part = Part(Header("f", then.settings, then.data), then.sources, [("space/backend/passes.py", 2)], {"case": [0]})
+    (tmp_path / "checkout/space/backend/passes.py").unlink()
+    changes = find_changes([part], take_snapshot(flow, {}), files.Names(tmp_path), {})
+    choice = choose(Recording("run", [part], {("f", "case"): 1.0}), {"f": changes}, {("f", "case"): ""})
+    assert seen in " ".join([*choice.lines, *choice.warnings])
+    # Where Python falls back on the other copy, a case would pass, and show nothing.
+    assert (len(choice.cases), len(choice.checks.unchecked(None))) == (int(is_regular), int(not is_regular))
+
+
+def test_an_edit_that_only_failing_cases_reach_is_unchecked(checkout):
+    checkout.edit("(args[0], FLOOR)", "(args[0], 1.0)")
+    checkout.choose()
+    for verdict, unchecked in (("pass", []), ("mismatch", ["the edit at vendor/passes.py:21"])):
+        run = Run(checkout.path / "new", load_info(checkout.path / "run"), [])
+        run.results.append(Result(case="b_relu", flow="vendor", verdict=verdict))
+        assert checkout.choice.checks.unchecked(run) == unchecked
+
+
+def test_a_package_that_was_edited_in_place_has_another_version(tmp_path, monkeypatch):
+    (tmp_path / "tool-1.dist-info").mkdir()
+    (tmp_path / "tool-1.dist-info/METADATA").write_text("Name: tool\nVersion: 1\n")
+    empty = "sha256=47DEQpj8HBSa-_TImW-5JCeuQeRkm5NMpJWZG3hSuFU"
+    (tmp_path / "tool-1.dist-info/RECORD").write_text(f"tool.py,{empty},0\ntool-1.dist-info/RECORD,,\n")
+    os.utime(tmp_path / "tool-1.dist-info/RECORD", (1, 1))
+    monkeypatch.syspath_prepend(tmp_path)
+    versions = []
+    for text in ("", "X = 1", "X = 2"):
+        (tmp_path / "tool.py").write_text(text)
+        versions.append(version_of("tool"))
+    assert (versions[0], len(set(versions))) == ("1", 3)
 
 
 def test_another_seed_or_package_version_selects_everything(checkout):
@@ -222,12 +283,27 @@ def test_the_selection_runs_in_any_tier_and_is_held_against_the_run(checkout, et
     assert "3 of 5 cases on vendor" in output
 
 
-def test_an_edit_that_no_case_reaches_is_not_green(checkout, etsuite):
-    checkout.edit('"tanh"', '"no tanh"')
-    output, status = finish(etsuite(checkout.path, *RUN, "--et-changed=run", "-k", "not d_abs", program="pytest"))
-    assert "NO RECORDED CASE REACHES the edit at vendor/passes.py:25" in output
-    assert "no case is selected, so the changes are NOT CHECKED" in output
+def test_an_edit_is_unchecked_until_a_case_runs_it_whatever_else_runs(checkout, etsuite):
+    branch = "            if args[0].data.numel() > 4:\n                FLOOR.hex()\n"
+    checkout.edit("(args[0], FLOOR)\n", f"(args[0], FLOOR)\n{branch}")
+    checkout.edit('raise NotImplementedError("tanh")', 'raise NotImplementedError("no tanh")')
+    command = [*RUN, "--et-changed=run", "-k", "b_relu"]
+    output, status = finish(etsuite(checkout.path, *command, program="pytest"))
+    assert "NO RECORDED CASE REACHES the edit at vendor/passes.py:27" in output
+    assert "1 passed" in output
+    assert "NOT CHECKED: the edit at vendor/passes.py:27, the edit at vendor/passes.py:23." in output
     assert status == 5
+
+    checkout.edit('"no tanh"', '"tanh"')
+    checkout.edit("randn(4)", "randn(5)", "test_cases.py")
+    output, status = finish(etsuite(checkout.path, *command, program="pytest"))
+    assert status == 0, output
+
+
+def test_a_new_file_that_nothing_imports_is_unchecked(checkout):
+    (checkout.path / "vendor/new.py").write_text("def lower(node):\n    return node\n")
+    checkout.choose()
+    assert checkout.choice.checks.unchecked(None) == ["the edit at vendor/new.py:1"]
 
 
 def test_coverage_shows_each_pass_and_writes_coverages_own_data(checkout, etsuite):

@@ -59,6 +59,24 @@ def test_an_edit_concerns_the_runs_that_come_to_it(old, new, concerned):
     assert found == concerned.split()
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "added"),
+    [
+        ("node.right,", "node.left,", []),
+        ("        node.check()\n", "", []),
+        ("node.check()", "if node.is_odd:\n            node.pad()", [5, 6]),
+        ("node.check()", "if node.is_odd:\n            node.check()", [5]),
+        ("    try:", "    if node.is_odd:\n        why = 'odd'\n        raise TypeError(why)\n    try:", [10]),
+        ("    return None", "    except OSError:\n        node.log()\n    return None", [15]),
+        ("LIMIT = 3", "LIMIT = 3\ndef pad(node):\n    'Pads.'\n    node.pad()", [2, 4]),
+        ("LIMIT = 3", "LIMIT = 3\nif TYPE_CHECKING:\n    import torch", [2]),
+    ],
+)
+def test_an_edit_lists_the_new_statements_that_a_case_must_run(old, new, added):
+    edits = find_edits(OLD, OLD.replace(old, new))
+    assert [statement.line for edit in edits for statement in edit.added] == added
+
+
 def test_the_first_statement_of_an_empty_file_concerns_its_import():
     assert [edit.old_lines & 1 for edit in find_edits("", "import os\n")] == [1]
 
