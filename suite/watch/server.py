@@ -20,8 +20,10 @@ from typing import NoReturn
 import msgspec
 
 from etsuite.reach import files
+from etsuite.reach.selection import Key, key_of_test
+from etsuite.reach.store import copy_parts
 from etsuite.reports.record import ReportError
-from etsuite.reports.store import load_run
+from etsuite.reports.store import load_run, save_run
 from etsuite.reports.text import count, printable, some
 from etsuite.watch.state import Watch, save, take
 from etsuite.workers import loading
@@ -139,13 +141,12 @@ class Server:
         ending = _ENDINGS.get(code, f"pytest ended with status {code}")
         with contextlib.suppress(ReportError):  # a run that selects nothing has no folder
             run = load_run(folder, lean=True)
+            failed = {key_of_test(result) for result in run.results if result.fails_run and result.verdict != "not_run"}
             progress.failed -= {result.key for result in run.results if result.conclusive}
-            progress.failed |= {
-                result.key for result in run.results if result.fails_run and result.verdict != "not_run"
-            }
+            progress.failed |= failed
             if not progress.recorded and run.info.complete:
-                progress.recorded, progress.failed = str(folder), set()
-                ending += f". Each save is now compared with {folder}"
+                progress.recorded = str(_without(failed, folder))
+                ending += f". Each save is now compared with {progress.recorded}"
             elif run.info.warnings:
                 ending += f", with {count(len(run.info.warnings), 'warning')}"
         _say(f"{ending}. Waiting for a save; Ctrl-C ends")
@@ -156,6 +157,19 @@ class Server:
             os.kill(self._child, signal.SIGKILL)
             os.waitpid(self._child, 0)
             self._child = 0
+
+
+def _without(failed: set[Key], folder: Path) -> Path:
+    """Return a run like that in `folder`, less these cases. As a baseline, the whole run would excuse them."""
+    if not failed:
+        return folder
+    run = load_run(folder)
+    run.folder = folder.with_name(f"{folder.name}-without-failures")
+    run.results = [result for result in run.results if key_of_test(result) not in failed]
+    run.info.plan = {flow: [c for c in cases if (flow, c) not in failed] for flow, cases in run.info.plan.items()}
+    save_run(run)
+    copy_parts([folder], run.folder)
+    return run.folder
 
 
 def _import_core(watch: Watch) -> None:

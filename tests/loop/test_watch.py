@@ -1,5 +1,6 @@
 """`etsuite watch` on a copy of XNNPACK's backend, in an ExecuTorch that calls itself 1.7.0a0."""
 
+import contextlib
 import importlib.metadata
 import os
 import shutil
@@ -10,6 +11,7 @@ import pytest
 
 from etsuite.flows._common import executorch_path
 
+FUSION = "executorch/backends/xnnpack/_passes/fuse_activation_pass.py"
 TESTS = """\
 import torch
 
@@ -47,7 +49,9 @@ def save(path, old, new):
     draft.replace(path)
 
 
-def test_each_save_is_tested_afresh(checkout, etsuite):
+@contextlib.contextmanager
+def watching(checkout, etsuite):
+    """Gives the command's process, and a function that reads what it prints up to a text."""
     watch = etsuite(checkout, "watch", "--flow", "xnnpack", "test_model.py", "-v")
     limit = threading.Timer(900, watch.kill)
     limit.start()
@@ -60,8 +64,28 @@ def test_each_save_is_tested_afresh(checkout, etsuite):
             seen += line
         return seen
 
-    fusion = checkout / "executorch/backends/xnnpack/_passes/fuse_activation_pass.py"
     try:
+        yield watch, read_until
+    finally:
+        limit.cancel()
+        watch.terminate()
+        watch.communicate()
+
+
+def test_a_case_that_fails_in_the_first_run_stays_red(checkout, etsuite):
+    fusion = checkout / FUSION
+    save(fusion, "output_min = 0\n", "output_min = 1\n")
+    with watching(checkout, etsuite) as (_, read_until):
+        assert "watch: FAILED" in read_until()
+        save(fusion, "output_min = 1\n", "output_min = 1  # a comment\n")
+        said = read_until()
+        assert "test_fused[xnnpack] FAILED" in said
+        assert "watch: FAILED" in said
+
+
+def test_each_save_is_tested_afresh(checkout, etsuite):
+    fusion = checkout / FUSION
+    with watching(checkout, etsuite) as (watch, read_until):
         said = read_until()
         assert "2 passed" in said
         assert "executorch 1.7.0a0 is untested" in said
@@ -88,10 +112,6 @@ def test_each_save_is_tested_afresh(checkout, etsuite):
 
         watch.send_signal(signal.SIGINT)
         assert watch.wait(60) == 2
-    finally:
-        limit.cancel()
-        watch.terminate()
-        watch.communicate()
 
 
 def test_a_later_executorch_is_accepted():
