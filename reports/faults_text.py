@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from . import globs
-from .faults import SEVERITIES, Fault
+from .faults import SEVERITIES, TRIGGERS, Fault
 from .layout import Table, wrapped
 from .text import count, full_place, place, printable, some
 
@@ -45,6 +45,7 @@ def details(fault: Fault, flow: str = "") -> str:
         role: culprit and full_place(culprit.name, culprit.file, culprit.line),
         "other suspects" if culprit else "suspects": ", ".join(fault.suspects),
         "operators": fault.pattern,
+        "trigger": "; or ".join(TRIGGERS[trigger] for trigger in fault.triggers),
         "inputs": " or ".join(fault.tags),
         "cases": some(fault.cases, 6),
         "generated graphs": f"{fault.graphs:g} in 1,000 hit it" if fault.graphs else "",

@@ -1,7 +1,11 @@
 """Patterns of operators, such as `linear > relu > cat`, and where a graph has them."""
 
+import difflib
+import functools
+import importlib.util
 import re
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Self
 
 import msgspec
@@ -23,6 +27,7 @@ FAMILIES = {
         "move": "permute transpose reshape view flatten squeeze unsqueeze expand clone dropout",
     }.items()
 }
+_CONTROL_FLOW = {"cond", "while_loop", "map_impl", "scan"}
 _FAMILY_OF = {operator: name for name, operators in FAMILIES.items() for operator in operators}
 
 
@@ -79,9 +84,30 @@ class Pattern(msgspec.Struct, frozen=True):
 
 
 def _operators(word: str) -> list[str]:
+    """Return the short names that a word of a pattern stands for."""
     if word.startswith("@") and word[1:] in FAMILIES:
         return sorted(FAMILIES[word[1:]])
-    if word != ANY and not re.fullmatch(r"\w+", word):
+    if word == ANY:
+        return [ANY]
+    namespace, _, name = word.rpartition("::")
+    name, known = name.strip("_"), _known_operators()
+    is_checked = known and namespace in ("", "aten")
+    if not re.fullmatch(r"(\w+::)?\w+", word) or (is_checked and name not in known):
+        nearest = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, sorted(known), n=1))
         families = ", ".join(f"@{name}" for name in FAMILIES)
-        raise ValueError(f"{word!r} is no operator. Give a short name such as relu, {ANY}, or one of {families}")
-    return [word]
+        raise ValueError(
+            f"{word!r} is no operator.{nearest} Give the short name of one of ATen's, NAMESPACE::NAME for any other, "
+            f"{ANY}, or one of {families}"
+        )
+    return [name]
+
+
+@functools.cache
+def _known_operators() -> frozenset[str]:
+    """Return the short names of torch's operators, without importing it. They are unknown if it is not installed."""
+    spec = importlib.util.find_spec("torchgen")
+    table = Path(spec.origin if spec and spec.origin else "").parent / "packaged/ATen/native/native_functions.yaml"
+    if not table.is_file():
+        return frozenset()
+    names = re.findall(r"^- func: (\w+)", table.read_text(encoding="utf-8"), re.MULTILINE)
+    return frozenset({name.lower().strip("_") for name in names} | _CONTROL_FLOW)

@@ -15,6 +15,7 @@ import typer
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import Registry, UsageError, import_file, users_code
 
+UNCHECKED = 5  # the exit status if nothing is wrong, but not all was checked
 _PATH_FLAGS = (
     "--et-report-dir",
     "--et-baseline",

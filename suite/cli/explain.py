@@ -10,13 +10,14 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from etsuite.cli.common import Json, one_flow, print_json, prints_to_stderr, width
+from etsuite.cli.common import UNCHECKED, Json, one_flow, print_json, prints_to_stderr, width
 from etsuite.cli.progress import Progress
 from etsuite.cli.subjects import find_case
 from etsuite.explain import cpu, layers, report
 from etsuite.explain.culprit import SEVERAL_METHODS, find_culprit
 from etsuite.explain.dump import Dump
 from etsuite.flow.registry import UsageError, require
+from etsuite.fuzz.triggers import Twins
 from etsuite.pipeline.job import Job, Listener
 from etsuite.reports import faults_text
 from etsuite.reports.faults import load_catalogue
@@ -63,8 +64,9 @@ def explain(
             explanation.notes.append(SEVERAL_METHODS)
         if one_method and job.flow.quantize and _got_past(result, "export"):
             ranking = layers.explain_layers(pool, job, progress.show, target_snr)
+        blamed = [explanation.culprit.name] if explanation.culprit else []
+        fault = catalogue.recognise(result, blamed, takes=Twins(pool, job, result.stage).takes)
 
-    fault = catalogue.recognise(result, [explanation.culprit.name] if explanation.culprit else [])
     result.fault = fault.id if fault else ""
     if as_json:
         print_json(_document(result, msgspec.structs.asdict(explanation), left, ranking))
@@ -75,6 +77,8 @@ def explain(
             sections.append(f"Wrote {count(len(folder.written), 'file')} to {folder.folder}.")
         texts = ["\n".join(printable_lines(section)) for section in sections if section]
         typer.echo("\n\n".join([report.render(result, explanation, width()), *texts]))
+    if result.verdict in ("lowered", "unsupported"):
+        raise typer.Exit(UNCHECKED)
     raise typer.Exit(int(result.verdict in FAILING))
 
 

@@ -9,10 +9,11 @@ from typing import Annotated
 
 import typer
 
-from etsuite.cli.common import one_flow, width
+from etsuite.cli.common import UNCHECKED, one_flow, width
 from etsuite.cli.progress import Progress
 from etsuite.flow.registry import UsageError, require
 from etsuite.graphs.ids import OPTIONS
+from etsuite.reach.reads import watch_reads
 from etsuite.reports.files import locked, writing
 from etsuite.reports.text import printable
 
@@ -42,6 +43,7 @@ def fuzz(
         raise UsageError("say when to stop, with --graphs N or --minutes M")
     if minutes is not None and not 0 < minutes < math.inf:
         raise UsageError(f"--minutes {minutes}: give a number above 0")
+    watch_reads()  # a file that the flow reads must not change either, if the run is to go on later
     chosen = one_flow(flow, "Fuzz")
     require([chosen])
 
@@ -66,11 +68,17 @@ def fuzz(
         ending = ""
         try:
             with contextlib.closing(Progress(quiet_seconds=15)) as progress:
+                campaign = Campaign(chosen, state, plan, catalogue, out, progress.show)
                 progress.show(f"resuming after {summary.progress(state)}" if state.graphs else f"starting {chosen}")
-                Campaign(chosen, state, plan, catalogue, out, progress.show).run()
+                campaign.run()
         except KeyboardInterrupt:
             ending = "Stopped. The same command goes on from here."
         except CannotFuzz as reason:
             ending = f"Stopped, since the graphs do not come as far as the backend: {reason}"
     typer.echo("\n".join(filter(None, [summary.terminal(state, out, width()), printable(ending)])))
-    raise typer.Exit(_INTERRUPTED if ending else int(bool(summary.new_causes(state))))
+    if ending:
+        raise typer.Exit(_INTERRUPTED)
+    if summary.new_causes(state):
+        raise typer.Exit(1)
+    if summary.unchecked(state):
+        raise typer.Exit(UNCHECKED)

@@ -15,11 +15,11 @@ from etsuite.flow.definition import TestFlow
 from etsuite.fuzz import summary
 from etsuite.fuzz.choosing import Candidate, Chooser
 from etsuite.fuzz.state import Cause, State
+from etsuite.fuzz.tested_code import TestedCode
 from etsuite.fuzz.triage import SEED, Triage, relabel
 from etsuite.graphs.generator import graph_case, sketch_of
 from etsuite.pipeline.job import Job, Listener
 from etsuite.reach import REACH
-from etsuite.reach.snapshot import take_snapshot
 from etsuite.reduce.reduction import Reducer
 from etsuite.reports.faults import Catalogue
 from etsuite.reports.record import FAILING, Result
@@ -61,13 +61,15 @@ class Campaign:
         self._to_repeat = list(state.unfinished)
         self._started = time.monotonic() - state.seconds
         self._unusable = 0
-        snapshot = take_snapshot(flow, {})
-        self._traced = {flow.name: {snapshot.paths[name]: name for name in snapshot.sources}}
+        self._code = TestedCode(flow, folder)
+        if state.graphs or state.causes:
+            self._code.require_unchanged()
 
     def run(self) -> None:
         """Whatever ends it, what was found is saved."""
         torch.set_num_threads(1)
         relabel(self._state, self._catalogue)
+        self._save()  # first, since a folder with other files and no state is refused
         try:
             with ThreadPoolExecutor(self._plan.jobs) as threads:
                 try:
@@ -83,9 +85,9 @@ class Campaign:
         if not (candidate := self._next()):
             return
         reducer = Reducer(
-            self._flow, timeout=self._plan.timeout, say=lambda _: None, tick=self._tick, traced=self._traced
+            self._flow, timeout=self._plan.timeout, say=lambda _: None, tick=self._tick, traced=self._code.traced
         )
-        triage = Triage(reducer, self._state, self._lock, self._catalogue, self._folder, self._say)
+        triage = Triage(self._flow, reducer, self._state, self._lock, self._catalogue, self._folder, self._say)
         with contextlib.closing(reducer), contextlib.suppress(_Stopped):
             while candidate:
                 self._try(candidate, reducer, triage)
@@ -113,6 +115,9 @@ class Campaign:
         case, listener = graph_case(candidate.id), Listener()
         job = Job(case, self._flow, SEED, traced=self._state.graphs % _TRACED == 0)
         result, started, cause = reducer.pool.run_once(job, listener=listener), time.monotonic(), None
+        reach = listener.attachments.get(REACH)
+        with self._lock:
+            self._code.record(case.id, reach)
         if result.verdict in FAILING and not _is_unusable(result):
             with self._lock:  # it draws from torch's global generator
                 torch.default_generator.manual_seed(case_seed(SEED, case.id))
@@ -120,7 +125,6 @@ class Campaign:
             cause = triage.cause_of(case, sketch, result)
         with self._lock:
             self._state.count_work("shrinking", time.monotonic() - started)
-            reach = listener.attachments.get(REACH)
             self._chooser.learn(
                 candidate, cause.fault or str(cause.number) if cause else "", reach.lines if reach else {}
             )

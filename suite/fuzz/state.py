@@ -22,6 +22,8 @@ class Cause(msgspec.Struct, kw_only=True):
     graphs: list[dict[str, Node]]  # every shrunken graph that showed it. The script has the first
     culprit: Culprit | None = None
     suspects: list[str] = []
+    is_minimal: bool = False  # the first graph fails only with all its operators
+    triggers: list[str] = []  # those without which it passes
     cases: list[str] = []  # the graphs that hit it
     fault: str = ""  # its id in the catalogue, if it is there
     title: str = ""
@@ -60,9 +62,8 @@ class State(msgspec.Struct, kw_only=True):
     tried: dict[str, int] = {}  # for each feature of a graph, how many that had it have run
     rewards: dict[str, float] = {}  # and what they added to the lines reached
     lines: dict[str, str] = {}  # by file: the lines reached, as a bit for each, in hexadecimal
-    risks: dict[
-        str, tuple[int, int]
-    ] = {}  # for each known pattern: the graphs that had it, and those that failed of it
+    # For each known pattern: the graphs that had it, and those that failed of it.
+    risks: dict[str, tuple[int, int]] = {}
 
     @property
     def graphs(self) -> int:

@@ -43,11 +43,17 @@ def totals(state: State) -> list[str]:
         lines.append(f"{count(state.avoided, 'more graph')} had the pattern of a known cause, and did not run.")
     if state.lines:
         lines.append(f"The graphs that were traced reached {count(state.lines_reached, 'line')} of the backend.")
+    return [*lines, *unchecked(state)]
+
+
+def unchecked(state: State) -> list[str]:
+    """Return why the run does not vouch for the backend, even if it found no new cause."""
+    lines = []
     if state.invalid:
         lines.append(
             f"These failed before the backend had a part in them, which is etsuite's fault: {some(state.invalid)}"
         )
-    if state.graphs and not state.verdicts.get("pass"):
+    if not state.verdicts.get("pass"):
         lines.append("NO GRAPH PASSED on the backend, so this run does not show that any of its numbers are right.")
     return lines
 
@@ -77,6 +83,7 @@ def write_files(state: State, folder: Path) -> None:
             "stage": cause.result.stage,
             "fault": cause.fault,
             "culprit": cause.culprit,
+            "triggers": cause.triggers,
             "script": str(folder.absolute() / cause.script) if cause.script else None,
             "graphs": len(cause.cases),
             "cases": cause.cases,

@@ -7,15 +7,18 @@ from pathlib import Path
 
 from etsuite.cases.case import Case
 from etsuite.explain.explanation import Explanation
+from etsuite.flow.definition import TestFlow
 from etsuite.fuzz.choosing import graph_of
 from etsuite.fuzz.state import Cause, State
+from etsuite.fuzz.triggers import Twins
+from etsuite.pipeline.job import Job
 from etsuite.reduce.bug_report import render_report
 from etsuite.reduce.reduction import NotReduced, Reducer
 from etsuite.reduce.search import Search, same_failure
 from etsuite.reduce.verify import verify
-from etsuite.reports.faults import Catalogue
+from etsuite.reports.faults import TRIGGERS, Catalogue, Takes
 from etsuite.reports.files import replace_file
-from etsuite.reports.patterns import Pattern
+from etsuite.reports.patterns import Graph, Pattern
 from etsuite.reports.record import Result
 from etsuite.reports.verdicts import WRONG_NUMBERS
 from etsuite.sketch.graph import Sketch, names_in
@@ -30,6 +33,7 @@ class Triage:
 
     def __init__(
         self,
+        flow: TestFlow,
         reducer: Reducer,
         state: State,
         lock: threading.Lock,
@@ -37,27 +41,35 @@ class Triage:
         folder: Path,
         say: Callable[[str], None],
     ) -> None:
-        self._reducer, self._state, self._lock = reducer, state, lock
+        self._flow, self._reducer, self._state, self._lock = flow, reducer, state, lock
         self._catalogue, self._folder, self._say = catalogue, folder, say
 
     def cause_of(self, case: Case, sketch: Sketch, result: Result) -> Cause:
         search = self._reducer.start_search(case, SEED, sketch, result)
-        if cause := self._catalogued(search, is_cut=False):
-            return cause
-        if not (is_cut := self._cut_to_known(search)):
+        if met := self._known_by_message(result):
+            return met
+        if not self._cut_to_known(search):
             _cut_to_wrong_output(search)
-        if cause := self._with_this_graph(search) or self._catalogued(search, is_cut):
-            return cause
         self._say(f"shrinking {case.id}")
         try:
             finished = self._reducer.within(_GRAPH_BUDGET, search.shrink_graph)
         except NotReduced as reason:
-            return self._add(search, Explanation(), str(reason))[0]
-        if cause := self._with_this_graph(search):
-            return cause
+            found = _as_cause(search, Explanation())
+            found.problem = str(reason)
+            _look_up(found, self._catalogue, None)
+            return self._add(found)[0]
+        twins = Twins(self._reducer.pool, Job(case, self._flow, SEED), result.stage, search.sketch)
+        if search.graph_is_minimal and (met := self._met_before(search, twins)):
+            return met
 
         explanation = self._explain(case, search)
-        cause, is_new = self._add(search, explanation)
+        found = _as_cause(search, explanation)
+        _look_up(found, self._catalogue, twins.takes)
+        if found.is_minimal and not found.fault:  # a later entry of the catalogue may ask for any of them
+            for trigger in TRIGGERS:
+                twins.takes(trigger)
+        found.triggers = twins.shown
+        cause, is_new = self._add(found)
         if is_new:
             cause.problem = "The run was stopped before its script was written and checked."
             try:
@@ -66,13 +78,32 @@ class Triage:
                 cause.problem = str(reason)
         return cause
 
-    def _catalogued(self, search: Search, is_cut: bool) -> Cause | None:
-        """The cause that the run has for its fault. If that takes certain operators, they must have failed alone."""
-        fault = self._catalogue.recognise(search.result, graph=graph_of(search.sketch.steps))
-        if not fault or (fault.operators and not is_cut):
+    def _known_by_message(self, result: Result) -> Cause | None:
+        """Return the run's cause for an error that the catalogue knows whatever the operators. It needs no shrinking."""
+        fault = self._catalogue.recognise(result)
+        if not fault or fault.operators or fault.tags:
             return None
+        return self._cause_with(fault.id)
+
+    def _cause_with(self, fault: str) -> Cause | None:
         with self._lock:
-            return next((cause for cause in self._state.causes if cause.fault == fault.id), None)
+            return next((cause for cause in self._state.causes if cause.fault == fault), None)
+
+    def _met_before(self, search: Search, twins: Twins) -> Cause | None:
+        """Return the run's cause for a shrunken graph, if that can be told without a search for its culprit."""
+        graph = graph_of(search.sketch.steps)
+        with self._lock:
+            with_graph = [cause for cause in self._state.causes if _has_graph(cause, graph)]
+        alike = [cause for cause in with_graph if _fail_alike(cause.result, search.result)]
+        # The same operators are taken to have the same culprit. They need not have the same trigger.
+        for cause in alike:
+            fault = self._catalogue.recognise(search.result, _blamed(cause), graph, twins.takes)
+            if cause.fault == (fault.id if fault else ""):
+                return cause
+        if search.result.verdict in WRONG_NUMBERS:
+            return None
+        fault = self._catalogue.recognise(search.result, (), graph, twins.takes)
+        return self._cause_with(fault.id) if fault else None
 
     def _explain(self, case: Case, search: Search) -> Explanation:
         """On a graph that did not shrink, the experiments could take many minutes."""
@@ -92,26 +123,13 @@ class Triage:
         likely = [place for place in dict.fromkeys(places) if not upstream.isdisjoint(place)]
         return any(map(search.keep_only, likely[:_SHORTCUTS]))
 
-    def _with_this_graph(self, search: Search) -> Cause | None:
-        graph = graph_of(search.sketch.steps)
+    def _add(self, found: Cause) -> tuple[Cause, bool]:
+        """Return the run's cause, and whether the run meets it for the first time."""
         with self._lock:
-            for cause in self._state.causes:
-                same_size = [Pattern.of(known) for known in cause.graphs if len(known) == len(graph)]
-                if _fail_alike(cause.result, search.result) and any(pattern.is_in(graph) for pattern in same_size):
-                    return cause
-        return None
-
-    def _add(self, search: Search, explanation: Explanation, problem: str = "") -> tuple[Cause, bool]:
-        """The cause, and whether the run meets it for the first time."""
-        graph, suspects = graph_of(search.sketch.steps), [other.name for other in explanation.suspects]
-        with self._lock:
-            number = max((cause.number for cause in self._state.causes), default=0) + 1
-            found = Cause(number=number, result=search.result, graphs=[graph], culprit=explanation.culprit)
-            found.suspects, found.problem = suspects, problem
-            _look_up(found, self._catalogue)
             if known := next((cause for cause in self._state.causes if _are_one(cause, found)), None):
-                known.graphs.append(graph)
+                known.graphs += found.graphs
                 return known, False
+            found.number = max((cause.number for cause in self._state.causes), default=0) + 1
             self._state.causes.append(found)
         return found, True
 
@@ -142,17 +160,39 @@ def relabel(state: State, catalogue: Catalogue) -> None:
     """The catalogue may have grown since the run was stopped. Causes that it now knows as one fault become one."""
     first_of: dict[str, Cause] = {}
     for cause in state.causes:
-        _look_up(cause, catalogue)
+        _look_up(cause, catalogue, cause.triggers.__contains__)
         if (first := first_of.setdefault(cause.fault or str(cause.number), cause)) is not cause:
             first.graphs += cause.graphs
             first.cases += cause.cases
     state.causes = list(first_of.values())
 
 
-def _look_up(cause: Cause, catalogue: Catalogue) -> None:
-    """A suspect does not count: most passes that touch a graph are suspects, and some have a known fault."""
-    fault = catalogue.recognise(cause.result, [cause.culprit.name] if cause.culprit else [], cause.graphs[0])
+def _as_cause(search: Search, explanation: Explanation) -> Cause:
+    return Cause(
+        number=0,
+        result=search.result,
+        graphs=[graph_of(search.sketch.steps)],
+        culprit=explanation.culprit,
+        suspects=[other.name for other in explanation.suspects],
+        is_minimal=search.graph_is_minimal,
+    )
+
+
+def _look_up(cause: Cause, catalogue: Catalogue, takes: Takes | None) -> None:
+    """Give the cause its catalogued fault. In a graph that did not shrink, that fault's operators may be bystanders."""
+    fault = catalogue.recognise(cause.result, _blamed(cause), cause.graphs[0], takes)
+    if fault and fault.operators and not cause.is_minimal:
+        fault = None
     cause.fault, cause.title = (fault.id, fault.title) if fault else ("", "")
+
+
+def _blamed(cause: Cause) -> list[str]:
+    """A suspect does not count: most passes that touch a graph are suspects, and some have a known fault."""
+    return [cause.culprit.name] if cause.culprit else []
+
+
+def _has_graph(cause: Cause, graph: Graph) -> bool:
+    return any(len(known) == len(graph) and Pattern.of(known).is_in(graph) for known in cause.graphs)
 
 
 def _are_one(first: Cause, second: Cause) -> bool:

@@ -50,7 +50,9 @@ def test_a_slip_is_one_new_cause_until_the_catalogue_has_it(registry, tmp_path):
 def test_causes_become_one_once_the_catalogue_knows_them_as_one_fault():
     def cause(number, operator):
         result = Result(case=f"graph[v1-{number}]", flow="f", verdict="error", stage="lower", message="no layout")
-        return Cause(number=number, result=result, graphs=[{"a": Node(operator, ())}], cases=[result.case])
+        return Cause(
+            number=number, result=result, graphs=[{"a": Node(operator, ())}], cases=[result.case], is_minimal=True
+        )
 
     state = State(settings=Settings("f", 0, (), {}), causes=[cause(1, "relu"), cause(2, "mul"), cause(3, "clamp")])
     fault = Fault(id="clamps", title="No clamps", severity="fails", flows=["f"], message="layout", pattern="@clamp")

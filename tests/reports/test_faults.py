@@ -9,7 +9,7 @@ from etsuite.cli import app
 from etsuite.reports import faults_text
 from etsuite.reports.attention import new_and_known
 from etsuite.reports.expectations_file import ExpectationsFile
-from etsuite.reports.faults import Fault, load_catalogue, read_faults
+from etsuite.reports.faults import Catalogue, Fault, load_catalogue, read_faults
 from etsuite.reports.patterns import Node, Pattern
 from etsuite.reports.record import FAILING, Culprit, ReportError
 
@@ -64,6 +64,26 @@ def test_a_catalogued_failure_is_grouped_by_its_fault_and_still_fails_the_run(ca
     assert (cause.sentence, known) == ("Padding raises (known as npu-pad).", [])
 
 
+def test_a_users_entry_goes_before_a_built_in_one_that_lists_the_case(tmp_path, monkeypatch, result):
+    failure = result("prelu[4x3]", "error", flow="xnnpack", stage="lower", message="a non-NHWC compatible node")
+    monkeypatch.chdir(tmp_path)
+    assert load_catalogue().recognise(failure).id == "xnnpack-prelu-rank"
+    own = OWN.replace('["npu"]', '["xnnpack"]').replace("no such mode", "NHWC").replace('"pad"', '"prelu"')
+    (tmp_path / "etsuite-faults.toml").write_text(own)
+    assert load_catalogue().recognise(failure).id == "npu-pad"
+
+
+def test_a_fault_with_a_trigger_claims_nothing_until_that_is_shown(result):
+    fault = Fault(id="x", title="", severity="fails", flows=["*"], message="no", pattern="pad", triggers=["state"])
+    failure = result("pad[a]", "error", message="no")
+    found = [Catalogue([fault]).recognise(failure, takes=takes) for takes in (None, "dtype".__eq__, "state".__eq__)]
+    assert found == [None, None, fault]
+
+
+def test_an_operator_of_another_namespace_can_be_in_a_pattern():
+    assert Pattern.parse("llama::custom_sdpa > _softmax").nodes == (("custom_sdpa",), ("softmax",))
+
+
 def test_a_pattern_needs_its_operators_connected():
     graph = {"a": Node("conv2d", ()), "b": Node("relu", ("a",)), "c": Node("cat", ("a",))}
     found = [Pattern.parse(text).is_in(graph) for text in ("@layer > relu > cat", "@layer > tanh|relu, cat", "* > cat")]
@@ -77,6 +97,9 @@ def test_a_pattern_needs_its_operators_connected():
         ('"no such mode"', '"("', ":7: not a regular expression"),
         ('"NPU-relu"', '"npu-pad"', ":11: the fault in .* has the id npu-pad too"),
         ('"pad"', '"@pads"', ":8: '@pads' is no operator"),
+        ('"pad"', '"liner"', r":8: 'liner' is no operator. Did you mean linear\?"),
+        ('pattern = "pad"', 'stages = ["lowering"]', ":8: 'lowering' is no stage"),
+        ('pattern = "pad"', 'triggers = ["shared"]', ":8: 'shared' is no trigger"),
     ],
 )
 def test_a_mistake_is_named_with_its_line(tmp_path, old, new, message):

@@ -1,0 +1,70 @@
+"""The experiment that shows a failure's trigger: the model has it, and a near twin without it passes."""
+
+from __future__ import annotations
+
+import dataclasses
+import pickle
+import tempfile
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from etsuite.cases.case import Case
+from etsuite.pipeline.job import DEFAULT_STAGES, Job
+from etsuite.reports.record import STAGES
+from etsuite.workers.pool import Pool
+
+if TYPE_CHECKING:
+    from etsuite.sketch.graph import Sketch
+
+# A twin stops after the stage at which the model failed. If that is before lowering, its verdict is `not_run`.
+_GOT_THROUGH = ("pass", "fallback", "lowered", "not_run")
+
+
+class Twins:
+    """The twins of a job that failed at `stage`. Each runs at most once, and torch is imported only for the first."""
+
+    def __init__(self, pool: Pool, job: Job, stage: str, sketch: Sketch | None = None) -> None:
+        """`sketch` is a shrunken graph, to take in the place of the job's whole model."""
+        self._pool, self._job, self._stage, self._given = pool, job, stage, sketch
+        self._answers: dict[str, bool] = {}
+
+    def takes(self, trigger: str) -> bool:
+        """Return whether the model has this trigger, and passes without it."""
+        if trigger not in self._answers:
+            self._answers[trigger] = self._passes_without(trigger)
+        return self._answers[trigger]
+
+    @property
+    def shown(self) -> list[str]:
+        """The triggers that the failure has been seen to take."""
+        return [trigger for trigger, is_taken in self._answers.items() if is_taken]
+
+    def _passes_without(self, trigger: str) -> bool:
+        from etsuite.fuzz.twins import twin_of
+        from etsuite.sketch.render import build_subject
+
+        twin = self._sketch and twin_of(self._sketch, trigger)
+        if twin is None:
+            return False
+        bare = dataclasses.replace(twin)  # without its trace, which can be large
+        case = Case(self._job.case.id, partial(build_subject, bare), timeout=self._job.case.timeout)
+        stages = DEFAULT_STAGES[: STAGES.index(self._stage) + 1]
+        result = self._pool.run_once(dataclasses.replace(self._job, case=case, stages=stages, traced=False))
+        return result.verdict in _GOT_THROUGH
+
+    @cached_property
+    def _sketch(self) -> Sketch | None:
+        """The model as plain data. None if it cannot be captured, or does not run as such."""
+        from etsuite.reduce.capture import save_sketch
+
+        if self._given:
+            return self._given
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "sketch")
+            stages = (*DEFAULT_STAGES[:2], ("capture", partial(save_sketch, path)))
+            self._pool.run_once(dataclasses.replace(self._job, stages=stages))
+            if not path.exists():
+                return None
+            sketch: Sketch = pickle.loads(path.read_bytes())
+        return sketch if sketch.is_valid() else None
