@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from etsuite.cli.common import Flows, Json, print_json, prints_to_stderr, registry
+from etsuite.cli.common import UNCHECKED, Flows, Json, print_json, prints_to_stderr, registry
 from etsuite.flow.definition import Runner, TestFlow
 from etsuite.flow.registry import UsageError, describe_need, unmet_requirements
 from etsuite.pipeline.job import Job
@@ -42,7 +42,10 @@ def doctor(flow: Flows, as_json: Json = False) -> None:
                     typer.echo(printable(f"{chosen.name}  {status:<7}  {name:<18}  {detail}"))
     if as_json:
         print_json(rows)
-    raise typer.Exit(int(any(row["status"] == "failed" for row in rows)))
+    if any(row["status"] == "failed" for row in rows):
+        raise typer.Exit(1)
+    if any((row["check"], row["status"]) == ("runs", "skipped") for row in rows):
+        raise typer.Exit(UNCHECKED)
 
 
 def _fault_in_requirements(flow: TestFlow) -> str:

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from etsuite.cli.check import _report
@@ -70,6 +71,25 @@ def test_check_takes_a_saved_program_with_its_dynamic_shapes(tmp_path, pool, reg
     result = pool.run(Job(find_case(str(tmp_path / "model.pt2")), registry.flows["xnnpack"]))
     assert result.verdict == "pass", result.message
     assert "dynamic" in result.tags
+
+
+@pytest.mark.parametrize("command", [["doctor"], ["explain", "flows.py:model"]])
+def test_a_command_that_ran_no_program_does_not_exit_0(folder, command):
+    folder.write(
+        "flows.py",
+        """
+        from etsuite import HostRuntime, TestFlow
+        class Absent(HostRuntime):
+            def unavailable(self, trial):
+                return "no board"
+        def model():
+            import torch
+            return torch.nn.ReLU(), (torch.randn(4),)
+        FLOW = TestFlow("mine", backend="mine", runner=Absent())
+        """,
+    )
+    done = folder.run("etsuite", *command, "--flow", "flows.py:FLOW")
+    assert (done.returncode, "no board" in done.stdout) == (5, True), done.stdout
 
 
 def test_doctor_passes_a_sound_flow_and_names_what_ails_others(folder):
