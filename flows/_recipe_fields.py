@@ -47,9 +47,14 @@ def require_supported(recipe: Any, quantizes: str) -> None:
 def _require_known(part: Any, known: set[str]) -> None:
     defaults = {field.name: field.default for field in dataclasses.fields(part)}
     for name, value in vars(part).items():
-        is_set = bool(value) or defaults.get(name) is True
-        if is_set and name not in known:
+        if name not in known and _is_set(value, defaults.get(name, dataclasses.MISSING)):
             raise ValueError(f"the recipe sets {name}, which cannot be honoured. {_REASONS.get(name, _UNKNOWN)}")
+
+
+def _is_set(value: Any, default: Any) -> bool:
+    if default is None or default is dataclasses.MISSING:
+        return value not in (None, [], (), {})
+    return bool(value != default)
 
 
 def _kind(quantization: Any) -> str:

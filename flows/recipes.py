@@ -102,8 +102,11 @@ def lower_by_recipe(program: Any, workdir: Path, recipe: Callable[[], Any]) -> A
     done_elsewhere = ("SOURCE_TRANSFORM", "QUANTIZE", "TORCH_EXPORT", "TO_EXECUTORCH")
     made.pipeline_stages = [stage for stage in made.pipeline_stages or usual if stage.name not in done_elsewhere]
     session = ExportSession(model=program, export_recipe=made)
+    partitioners = getattr(lowering, "partitioners", None) or ()
+    if isinstance(partitioners, dict):  # by method
+        partitioners = partitioners.get("forward", ())
     with contextlib.ExitStack() as stack:
-        for partitioner in getattr(lowering, "partitioners", None) or ():
+        for partitioner in partitioners:
             stack.enter_context(keeping_vela_files(partitioner, workdir))
         session.export()
     return session.get_stage_artifacts()[made.pipeline_stages[-1]].data

@@ -1,7 +1,4 @@
-"""ExecuTorch's own test flows, under our oracle and isolation: `--flow upstream:NAME`, or `adapt(flow)`.
-
-This module and `_upstream_stages` are the only ones that import ExecuTorch's test packages.
-"""
+"""ExecuTorch's own test flows, under our oracle and isolation: `--flow upstream:NAME`, or `adapt(flow)`."""
 
 from __future__ import annotations
 

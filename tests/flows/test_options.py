@@ -62,11 +62,9 @@ def test_a_glob_does_not_pass_over_a_broken_plugin():
 def test_webgpu_takes_only_what_its_runtime_has(run, function):
     import torch
 
-    def build(operator):
-        return lambda: (function(operator), (torch.randn(4, 8),))
-
-    taken = [run("webgpu", build(operator)).delegates for operator in (torch.sigmoid, torch.nn.functional.gelu)]
-    assert taken == [1, 0]
+    model = function(lambda x: torch.nn.functional.gelu(x.sigmoid()))
+    result = run("webgpu", lambda: (model, (torch.randn(4, 8),)))
+    assert (list(result.delegated_ops), list(result.cpu_ops)) == (["aten.sigmoid.default"], ["aten.gelu.default"])
 
 
 def test_fewer_macs_take_more_cycles(run):

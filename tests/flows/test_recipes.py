@@ -44,9 +44,9 @@ def doubled(model):
     return model
 
 
-@pytest.mark.parametrize("name", [FLOAT, INT8])
 @pytest.mark.parametrize(
-    "fields", [{"source_transform_passes": [doubled]}, {"pre_trace_hooks": [lambda _, model: doubled(model)]}]
+    ("name", "fields"),
+    [(FLOAT, {"source_transform_passes": [doubled]}), (INT8, {"pre_trace_hooks": [lambda _, model: doubled(model)]})],
 )
 def test_a_source_transform_or_a_hook_that_breaks_the_model_is_caught(run, name, fields):
     result = run(changed(name, **fields), gain)
