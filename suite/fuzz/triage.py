@@ -79,7 +79,7 @@ class Triage:
         return cause
 
     def _known_by_message(self, result: Result) -> Cause | None:
-        """Return the run's cause for an error that the catalogue knows whatever the operators. It needs no shrinking."""
+        """Return the run's cause for an error that the catalogue knows whatever the operators."""
         fault = self._catalogue.recognise(result)
         if not fault or fault.operators or fault.tags:
             return None

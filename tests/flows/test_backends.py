@@ -75,7 +75,7 @@ def test_vgf_workers_have_no_runtime_folder_to_race_for(flow, monkeypatch):
     assert os.path.isdir(flow.env()["XDG_RUNTIME_DIR"])
 
 
-@on("vulkan_static_int8_per_channel", "webgpu", "coreml")
+@on("vulkan_static_int8_per_channel", "coreml")
 def test_a_backend_that_the_runtime_lacks_only_lowers(run, flow):
     result = run(flow, "linear")
     if result.evidence == "runtime":

@@ -64,6 +64,7 @@ def test_webgpu_takes_only_what_its_runtime_has(run, function):
 
     model = function(lambda x: torch.nn.functional.gelu(x.sigmoid()))
     result = run("webgpu", lambda: (model, (torch.randn(4, 8),)))
+    assert (result.verdict, result.evidence) == ("lowered", "none")
     assert (list(result.delegated_ops), list(result.cpu_ops)) == (["aten.sigmoid.default"], ["aten.gelu.default"])
 
 
