@@ -58,7 +58,7 @@ def backend_files(packages: Iterable[str]) -> dict[str, Path]:
 
 def borrowed_sources(packages: Iterable[str]) -> dict[str, Path]:
     """Return the Python files that a package's first folder lacks, and that another copy of it provides."""
-    borrowed = {}
+    borrowed: dict[str, Path] = {}
     for package in packages:
         parts = tuple(package.split("."))
         copies = [dict(_walk(place, "/".join(parts))) for place in _places(parts)]
