@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The steps of the nightly workflows. They run anywhere that has tox, and work in the current folder.
-# To use an etsuite that is installed already, set ETSUITE=etsuite.
+# To use an etsuite that is installed already, set ETSUITE=etsuite. STORE names the git remote of the baselines.
 set -euo pipefail
 project=$(cd "$(dirname "$0")/.." && pwd)
 [ ! -f versions/python.txt ] || export UV_CONSTRAINT=$PWD/versions/python.txt
@@ -21,31 +21,80 @@ vulkan-versions() {
     micromamba env export --explicit -p "$project/.tox/lavapipe" >versions/vulkan.txt
 }
 
-# shard FLOW I/N [FLAG...] writes run/. Failing cases do not fail it, since `compare` judges them.
-shard() {
-    local flags=(--flow "$1" --et-shard "$2" --et-report-dir run "${@:3}")
-    [ ! -d baseline ] || flags+=(--et-durations baseline --et-baseline baseline)
-    cli run "${flags[@]}" || [ $? -eq 1 ]
+# Each flow's baseline is one commit in the project's own repository, under a ref that a clone does not fetch.
+# Unlike a cache or an artifact it never expires, and every branch can read it.
+baselines=refs/etsuite/baselines
+repository() { git -C "$project" "$@"; }
+
+# fetch FLOW writes baseline/, if the flow has one. A repository that cannot be reached is an error.
+fetch() {
+    local listed
+    listed=$(repository ls-remote "${STORE:-origin}" "$baselines/$1")
+    if [ -z "$listed" ]; then
+        echo "$1 has no stored baseline."
+        return
+    fi
+    repository fetch --quiet --no-tags "${STORE:-origin}" "+$baselines/$1:$baselines/$1"
+    rm -rf baseline
+    mkdir baseline
+    repository archive "$baselines/$1" | tar -x -C baseline
 }
 
-# Joins shards/* into night/, and fails if that is partial or has regressed. A good night replaces baseline/.
+# publish FLOW stores baseline/, unless another night has stored one since `fetch`.
+publish() {
+    local name blob entries="" tree commit fetched
+    for name in results.jsonl run.json; do
+        blob=$(repository hash-object -w --stdin <"baseline/$name")
+        entries+=$(printf '100644 blob %s\t%s' "$blob" "$name")$'\n'
+    done
+    tree=$(printf %s "$entries" | repository mktree)
+    commit=$(repository -c user.name=nightly -c user.email= commit-tree -m "The baseline of $1" "$tree")
+    fetched=$(repository for-each-ref --format='%(objectname)' "$baselines/$1")
+    repository push --quiet --force-with-lease="$baselines/$1:$fetched" "${STORE:-origin}" "$commit:$baselines/$1"
+    repository update-ref "$baselines/$1" "$commit"
+}
+
+# shard FLOW I/N [FLAG...] writes run/. Failing cases do not fail it, since `compare` judges them.
+shard() {
+    local flags=(--flow "$1" --et-shard "$2" --et-report-dir run "${@:3}") status=0
+    [ ! -d baseline ] || flags+=(--et-durations baseline --et-baseline baseline)
+    cli run "${flags[@]}" || status=$?
+    # 1 is also how tox says that it could not install.
+    [ $status -eq 0 ] || { [ $status -eq 1 ] && [ -f run/run.json ]; }
+}
+
+# Joins the runs under shards/ into night/, and moves them there, so that no later night can meet them.
+join() {
+    local runs taken status=0
+    rm -rf night
+    if [ ! -d shards ]; then
+        echo "There is no shards/ here, so there is nothing to judge." >&2
+        return 1
+    fi
+    taken=$(mktemp -d shards.XXXXXX)
+    mv shards "$taken"
+    # download-artifact gives each artifact a folder of its own only if there are several.
+    mapfile -t runs < <(find "$taken" -name run.json -exec dirname {} \; | sort)
+    cli merge "${runs[@]}" --allow-missing --out night || status=$?
+    mkdir -p night
+    mv "$taken/shards" night
+    rmdir "$taken"
+    return $status
+}
+
+# compare [--flow NAME] judges the shards against baseline/, or without one against the flows' own expectations.
+# It fails if the night is partial or has regressed. A good night updates baseline/, as any whole one does with ACCEPT=true.
 compare() {
-    local against=() status=0 gaps
+    local against=() force=()
     [ ! -d baseline ] || against=(--baseline baseline)
-    cli merge shards/* --allow-missing --out night
+    [ "${ACCEPT:-}" != true ] || force=(--force)
+    join
     cli report night "${against[@]}" --out night/report.html
     cli report night "${against[@]}" --format md --max-bytes 1000000 --out "${GITHUB_STEP_SUMMARY:-night/step.md}"
-    [ ! -d baseline ] || cli diff baseline night || status=$?
-    if [ $status -eq 0 ] || [ "${ACCEPT:-}" = true ]; then
-        # A run regresses against itself only if it is partial, or if etsuite itself failed in it.
-        gaps=$(cli diff night night) || { echo "$gaps" && return 1; }
-        rm -rf baseline
-        cp -r night baseline
-        echo "This night is the new baseline."
-        echo advanced=true >>"${GITHUB_OUTPUT:-/dev/null}"
-        status=0
-    fi
-    return $status
+    cli accept night "${against[@]}" "${force[@]}" --out night/accepted "$@"
+    rm -rf baseline
+    mv night/accepted baseline
+    echo advanced=true >>"${GITHUB_OUTPUT:-/dev/null}"
 }
 
 # fuzz FLOW SEED [FLAG...] writes fuzz/, and fails if it finds a cause that the catalogue lacks.
@@ -57,6 +106,6 @@ fuzz() {
 }
 
 case ${1:-} in
-versions | vulkan-versions | shard | compare | fuzz) "$@" ;;
-*) echo "usage: $0 versions|vulkan-versions|shard|compare|fuzz [ARG...]" >&2 && exit 4 ;;
+versions | vulkan-versions | fetch | shard | join | compare | publish | fuzz) "$@" ;;
+*) echo "usage: $0 versions|vulkan-versions|fetch|shard|join|compare|publish|fuzz [ARG...]" >&2 && exit 4 ;;
 esac

@@ -38,7 +38,7 @@ from etsuite.reach.selection import Recording, choose
 from etsuite.reach.snapshot import take_snapshot
 from etsuite.reach.store import load_parts
 from etsuite.reach.summary import Reaches, combine
-from etsuite.reports.expectations import load_baseline
+from etsuite.reports.baseline import load_baseline
 from etsuite.reports.store import load_run
 from etsuite.workers.pool import Pool, Settings
 

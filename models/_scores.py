@@ -2,7 +2,10 @@
 
 import torch
 
+from etsuite.reports.record import Direction
+
 Outputs = list[list[torch.Tensor]]
+BETTER: dict[str, Direction] = {"top1_agreement": "higher", "embedding_cosine": "higher"}
 
 
 def top1_agreement(backend: Outputs, reference: Outputs) -> dict[str, float]:

@@ -5,7 +5,7 @@ import torch
 from etsuite.cases.case import Case, Subject
 from etsuite.cases.keywords import Keywords
 from etsuite.models._packages import require
-from etsuite.models._scores import top1_agreement
+from etsuite.models._scores import BETTER, top1_agreement
 
 _VOCABULARY, _CONTEXT = 256, 16
 _PROMPT, _GENERATED = 3, 5  # tokens
@@ -33,7 +33,7 @@ def _build() -> Subject:
     for buffer in module.buffers(recurse=False):
         buffer.zero_()
     # That route is the strict export. After the other one, `to_edge_transform_and_lower` raises.
-    return Subject(module, samples, score=top1_agreement, strict=True)
+    return Subject(module, samples, score=top1_agreement, better=BETTER, strict=True)
 
 
 llama = Case("tiny_llama[generate]", _build, tags=frozenset({"model", "state"}), smoke=False)

@@ -9,7 +9,7 @@ from etsuite.models._built_in_data import photographs, sentences
 from etsuite.models._hub import download
 from etsuite.models._own_data import CALIBRATION, EVALUATION, own_images, own_texts, read_image
 from etsuite.models._packages import require
-from etsuite.models._scores import embedding_cosine, top1_agreement
+from etsuite.models._scores import BETTER, embedding_cosine, top1_agreement
 
 _WEIGHTS = ["config.json", "model.safetensors"]
 _TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
@@ -26,7 +26,7 @@ def _resnet18() -> Subject:
     def inputs(purpose: str) -> list[Inputs]:
         return [(preprocess(read_image(file))[None],) for file in own_images(purpose) or photographs(purpose)]
 
-    return Subject(model, inputs(EVALUATION), calibration=inputs(CALIBRATION), score=top1_agreement)
+    return Subject(model, inputs(EVALUATION), calibration=inputs(CALIBRATION), score=top1_agreement, better=BETTER)
 
 
 class SentenceEmbedder(nn.Module):
@@ -55,7 +55,7 @@ def _minilm() -> Subject:
         )
         return [(encoding["input_ids"], encoding["attention_mask"]) for encoding in encodings]
 
-    return Subject(model, inputs(EVALUATION), calibration=inputs(CALIBRATION), score=embedding_cosine)
+    return Subject(model, inputs(EVALUATION), calibration=inputs(CALIBRATION), score=embedding_cosine, better=BETTER)
 
 
 resnet18 = Case("resnet18_pretrained[static]", _resnet18, tags=_TAGS, smoke=False, timeout=LARGE_MODEL_TIMEOUT)

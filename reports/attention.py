@@ -1,13 +1,16 @@
 """What in a run needs a look: its causes of failure, its alarms, and what changed or was not checked."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 
 from .causes import Cause, group_causes
+from .changes import BETTER, LOSSES, WORSE
 from .layout import Table
 from .record import FAILING, Result
 from .store import Run, why_partial
-from .text import count, first_line, outcome_in_words, quantized_share, suite_fault_in_words, verdict_at
+from .text import count, first_line, outcome_in_words, printable, suite_fault_in_words
+
+_WHY_UPDATE = "A fixed failure that stays listed would be excused when it comes back. To record the fixes:"
 
 
 def is_known(result: Result) -> bool:
@@ -27,38 +30,51 @@ def alarms(run: Run) -> list[str]:
     acted = {r.flow for r in run.results if r.delegates or r.taken or r.verdict == "pass"}
     idle = flows - acted - set(run.info.non_delegating)
     lines = [f"{flow} DELEGATED NOTHING in this run: no result here tests its backend" for flow in sorted(idle)]
-    return [*lines, *run.info.warnings, *(f"The run {reason}" for reason in why_partial(run))]
+    return [*lines, *run.info.warnings, *run.info.gaps, *(f"The run {reason}" for reason in why_partial(run))]
 
 
 def changes(run: Run) -> dict[str, Table]:
     """Results that need a look though they are no new failures, by heading."""
     gaps = not_checked(run)
-    return regressions(run) | fixes(run) | ({"Not checked here": gaps} if gaps.rows else {})
+    return regressions(run) | gains(run) | ({"Not checked here": gaps} if gaps.rows else {})
 
 
 def regressions(run: Run) -> dict[str, Table]:
-    """What fails the run whatever the verdict is, by heading."""
-    results = run.results
-    sections = _against_baseline("Lost delegation", [r for r in results if r.lost_delegation])
-    sections |= _against_baseline("Lost quantization", [r for r in results if r.lost_quantization], quantized_share)
-    sections |= _against_baseline("No longer executed, only lowered", [r for r in results if r.lost_execution])
-    if ours := [[r.case, r.flow, outcome_in_words(r), suite_fault_in_words(r)] for r in results if r.suite_fault]:
+    """What fails the run beside its new failures, by heading."""
+    sections = _sections(run, {"failing_worse": WORSE["failing_worse"], **LOSSES})
+    if ours := [[r.case, r.flow, outcome_in_words(r), suite_fault_in_words(r)] for r in run.results if r.suite_fault]:
         title = f"Faults of etsuite, not of the backend: {count(len(ours), 'case')}"
         sections[title] = Table(["case", "flow", "now", "why"], ours)
     return sections
 
 
-def fixes(run: Run) -> dict[str, Table]:
-    fixed = [result for result in run.results if result.fixed]
-    return _against_baseline("Fixed since the baseline (etsuite expect records them)", fixed)
+def gains(run: Run) -> dict[str, Table]:
+    """What is better than in the baseline, by heading."""
+    return _sections(run, BETTER)
 
 
-def _against_baseline(
-    title: str, results: list[Result], in_words: Callable[[Result], str] = outcome_in_words
-) -> dict[str, Table]:
-    """One section, or none if there are no results."""
-    rows = [[r.case, r.flow, verdict_at(r.baseline, r.baseline_stage), in_words(r)] for r in results]
-    return {f"{title}: {count(len(rows), 'case')}": Table(["case", "flow", "baseline", "now"], rows)} if rows else {}
+def update_commands(results: Sequence[Result]) -> list[str]:
+    """Return the lines that say how to bring the user's expectations up to date, if they list fixed failures."""
+    commands = sorted({result.update_command for result in results} - {""})
+    if not commands:
+        return []
+    lines = [_WHY_UPDATE, *(f"    {printable(command)}" for command in commands)]
+    if any(result.has_change(*WORSE.keys() - {"outdated"}) for result in results):
+        lines.append("That would also accept what got worse in this run. Mend that first, and record the next run.")
+    return lines
+
+
+def _sections(run: Run, titles: Mapping[str, str]) -> dict[str, Table]:
+    """Make a table for each of these kinds of change that the run has."""
+    rows = defaultdict(list)
+    for result in run.results:
+        for change in result.changes:
+            rows[change.kind].append([result.case, result.flow, change.old, change.new])
+    sections = {}
+    for kind, title in titles.items():
+        if cases := {(case, flow) for case, flow, *_ in rows[kind]}:
+            sections[f"{title}: {count(len(cases), 'case')}"] = Table(["case", "flow", "baseline", "now"], rows[kind])
+    return sections
 
 
 def not_checked(run: Run) -> Table:

@@ -1,6 +1,6 @@
 """The one comparison of an earlier verdict with a later one.
 
-Baselines, `diff`, `expect`, `history` and the second run of a failure all ask here, so that they cannot disagree.
+The gate, `expect`, `history` and the second run of a failure all ask here, so that they cannot disagree.
 """
 
 import enum

@@ -1,65 +1,38 @@
-"""What changed between two runs, loudly or quietly."""
+"""What the gate finds between a baseline and a run, as a report."""
 
-import math
-import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from .causes import WRONG_NUMBERS, Cause, group_causes
-from .comparison import Outcome, VerdictChange, compare, lost_quantization, processor_explains
+from .attention import update_commands
+from .baseline import Baseline
+from .causes import Cause, group_causes
+from .changes import KINDS, WORSE, Change
 from .layout import Table, cause_lines, cause_table, tally
-from .record import FAILING, Result, RunInfo
-from .signatures import fingerprint, signature
+from .record import Result, RunInfo
 from .store import Run, why_partial
-from .text import clip, count, first_line, markdown, outcome_in_words, printable, quantized_share
+from .text import count, in_a_sentence, markdown, outcome_in_words, printable, verdict_at
 
-# With the same seed the inputs are the same, and only the order of sums moves the figure. Another seed draws others.
-_SNR_NOISE_DB = 3.0
-_SNR_NOISE_ACROSS_SEEDS_DB = 10.0
-_SNR_CEILING_DB = 120.0  # float32 rounding: above it, one last bit moves the figure by tens of dB
-_GROWTH = 1.05
-_SIZE_NOISE_BYTES = 256  # alignment padding
 # With a backend's own tools, these are the differences between two runs that most often change a verdict.
 _MAIN_SETUP = ("executorch", "torch", "torchao", "etsuite", "python", "seed", "shortcuts", "host cpu", "host machine")
 
-REGRESSIONS = {
-    "newly_failing": "Newly failing",
-    "failing_differently": "Failing differently",
-    "delegation_lost": "Delegation lost",
-    "quantization_lost": "Quantization lost",
-    "not_executed": "No longer executed, only lowered",
-    "snr_down": "SNR down",
-    "size_up": "Program size up",
-    "cycles_up": "Cycles up",
-    "not_run": "Planned but not run",
-    "suite_fault": "Faults of etsuite",
-}
-KINDS = REGRESSIONS | {
-    "fixed": "Fixed",
-    "now_unsupported": "Failed, and now unsupported",
-    "delegation_gained": "Delegation gained",
-    "other_processor": "Differs, on a processor that gives other numbers",
-    "not_checked": "Not checked here",
-    "added": "Added",
-    "missing": "Missing",
-}
 
-
-class Change(NamedTuple):
-    result: Result  # the new one; the old one of a missing case
+class Row(NamedTuple):
+    case: str
+    flow: str
     old: str
     new: str
+    result: Result | None  # None for a case that only the baseline has
 
 
 @dataclass
 class Diff:
     run: Run  # the new one
-    setup: Table
-    changes: dict[str, list[Change]] = field(default_factory=lambda: {kind: [] for kind in KINDS})
+    setup: Table  # without a header, if the baseline is no run
+    changes: dict[str, list[Row]] = field(default_factory=lambda: {kind: [] for kind in KINDS})
     gaps: list[str] = field(default_factory=list)  # why these two runs cannot show that nothing regressed
-    before: dict[tuple[str, str], str] = field(default_factory=dict)  # each old verdict in words, by flow and case
+    judged: list[Result] = field(default_factory=list)  # the run's results, as the baseline has them
 
     @property
     def regressed(self) -> bool:
@@ -68,16 +41,23 @@ class Diff:
 
     @property
     def _has_regressions(self) -> bool:
-        return any(self.changes[kind] for kind in REGRESSIONS)
+        return any(self.changes[kind] for kind in WORSE)
 
     @cached_property
     def causes(self) -> list[Cause]:
-        changes = self.changes["newly_failing"] + self.changes["failing_differently"]
-        return group_causes([change.result for change in changes], self.run.results)
+        return group_causes(self.results("newly_failing", "failing_differently", "failing_worse"), self.run.results)
+
+    def results(self, *kinds: str) -> list[Result]:
+        """Return each result that has a change of one of these kinds, once."""
+        rows = (row for kind in kinds for row in self.changes[kind])
+        return list({row.result.key: row.result for row in rows if row.result}.values())
+
+    def _cases(self, kind: str) -> int:
+        return len({(row.flow, row.case) for row in self.changes[kind]})
 
     @property
     def conclusion(self) -> str:
-        counts = [f"{KINDS[kind]}: {len(changes):,}." for kind, changes in self.changes.items() if changes]
+        counts = [f"{KINDS[kind]}: {self._cases(kind):,}." for kind, rows in self.changes.items() if rows]
         otherwise = "These runs cannot show that nothing regressed." if self.gaps else "Nothing regressed."
         return " ".join(["Regressed." if self._has_regressions else otherwise, *self.gaps, *counts])
 
@@ -91,7 +71,7 @@ class Diff:
     def headline(self) -> str:
         """For example "7 newly failing, 6 causes, executorch 1.6.0 to 1.5.1"."""
         counts = [
-            f"{len(self.changes[kind]):,} {words.lower()}" for kind, words in REGRESSIONS.items() if self.changes[kind]
+            f"{self._cases(kind):,} {in_a_sentence(title)}" for kind, title in WORSE.items() if self.changes[kind]
         ]
         parts = counts or ["No verdict on regressions" if self.gaps else "Nothing regressed"]
         parts += [count(len(self.causes), "cause")] if self.causes else []
@@ -100,7 +80,7 @@ class Diff:
 
     def tables(self) -> dict[str, Table]:
         return {
-            f"{KINDS[kind]}: {count(len(changes), 'case')}": _table(changes)
+            f"{KINDS[kind]}: {count(self._cases(kind), 'case')}": _table(changes)
             for kind, changes in self.changes.items()
             if changes
         }
@@ -120,10 +100,14 @@ class Diff:
         lines = [setup.terminal(width)] if setup.rows else []
         if others := len(self.setup.rows) - len(setup.rows):
             lines.append(f"{count(others, 'other difference')} in packages and host: -v lists them.")
-        parts = ["\n".join(lines) or "Packages, seed and host are the same."]
+        parts = []
+        if self.setup.header:
+            parts.append("\n".join(lines) or "Packages, seed and host are the same.")
         if self.causes:
             parts.append("\n".join([f"Causes: {tally(self.causes)}", *cause_lines(self.causes, width, limit)]))
         parts += [f"{title}\n{table.terminal(width, limit)}" for title, table in self.tables().items()]
+        if commands := update_commands(self.judged):
+            parts.append("\n".join(commands))
         return "\n\n".join([*parts, printable(self.conclusion)])
 
     def markdown(self, limit: int | None) -> str:
@@ -132,105 +116,38 @@ class Diff:
         return "\n".join([f"## Against the baseline\n\n{markdown(self.conclusion)}\n", *parts])
 
 
-def diff_runs(old: Run, new: Run) -> Diff:
-    diff = Diff(new, _setup(old.info, new.info))
-    noise = _SNR_NOISE_DB if old.info.seed == new.info.seed else _SNR_NOISE_ACROSS_SEEDS_DB
-    before = {result.key: result for result in old.results if result.conclusive}
-    diff.before = {key: sys.intern(outcome_in_words(result)) for key, result in before.items()}
-    diff.gaps = _gaps(old, new, any(result.conclusive and result.key in before for result in new.results))
-    for result in new.results:
-        for kind, was, now in _compare(before.pop(result.key, None), result, noise):
-            diff.changes[kind].append(Change(result, was, now))
-    diff.changes["missing"] = [Change(result, outcome_in_words(result), "") for result in before.values()]
+def diff_against(baseline: Baseline, run: Run, old: RunInfo | None = None, flows: Collection[str] = ()) -> Diff:
+    """Hold a run against a baseline, as `--et-baseline` does. `old` describes the run that the baseline was made of.
+
+    With `flows`, only those are compared. Otherwise the run must have every flow of the baseline.
+    """
+    chosen = {flow.casefold() for flow in flows}
+    if chosen:
+        run = replace(run, results=[result for result in run.results if result.flow.casefold() in chosen])
+    baseline = replace(baseline, seed=run.info.seed, folder=str(run.folder))
+    diff = Diff(run, _setup(old, run.info) if old else Table([]))
+    same_shard = baseline.shard == run.info.shard
+    diff.gaps = [f"The new run {reason}." for reason in why_partial(run, shard_is_whole=same_shard)]
+    diff.gaps += baseline.gaps(run, flows or baseline.flows)
+
+    for result in run.results:
+        judged = baseline.apply(result)
+        diff.judged.append(judged)
+        changes = judged.changes
+        if baseline.is_run and not changes and not baseline.lists(*result.key):
+            changes = [Change("added", "", outcome_in_words(result))]
+        for change in changes:
+            diff.changes[change.kind].append(Row(result.case, result.flow, change.old, change.new, result))
+
+    held = {(result.flow.casefold(), result.case) for result in run.results}
+    for (flow, case), entry in baseline.entries.items():
+        if (flow.casefold(), case) not in held and (flow.casefold() in chosen or not chosen):
+            diff.changes["missing"].append(Row(case, flow, verdict_at(*entry.outcome), "", None))
     return diff
 
 
-def _gaps(old: Run, new: Run, any_in_common: bool) -> list[str]:
-    same_shard = old.info.shard == new.info.shard
-    gaps = [
-        f"The {side} run {reason}."
-        for side, run in (("old", old), ("new", new))
-        for reason in why_partial(run, shard_is_whole=same_shard)
-    ]
-    return gaps if gaps or any_in_common else ["They have NO CASE IN COMMON that both checked on the same flow."]
-
-
-def _compare(old: Result | None, new: Result, snr_noise: float) -> Iterator[tuple[str, str, str]]:
-    kind, excused = _verdict_change(old, new), old is not None and new.conclusive and processor_explains(old, new)
-    if kind:
-        kind = "other_processor" if excused else kind
-        yield kind, outcome_in_words(old) if old else "", outcome_in_words(new)
-    if old is None or not new.conclusive:
-        return
-    if lost_quantization(old, new):
-        yield "quantization_lost", quantized_share(old), quantized_share(new)
-    if kind or _listed_as_flaky(old) or _listed_as_flaky(new):
-        return
-    if old.verdict not in FAILING and new.verdict not in FAILING:
-        yield from _quiet_changes(old, new, math.inf if excused else snr_noise)
-    elif old.verdict == new.verdict and (words := _failure_change(old, new)):
-        yield "failing_differently", *words
-
-
-def _listed_as_flaky(result: Result) -> bool:
-    return result.expected and result.baseline == "flaky"
-
-
-def _verdict_change(old: Result | None, new: Result) -> str:
-    """One of KINDS, or nothing if the verdict is the same."""
-    if not new.conclusive:
-        return "suite_fault" if new.suite_fault else "not_checked" if new.skipped else "not_run"
-    if old is None:
-        # A new case that comes with its expectation is no regression.
-        return "newly_failing" if new.verdict in FAILING and not new.expected else "added"
-    # Any one night of a case that is listed as flaky stands for all of its verdicts.
-    flaky = _listed_as_flaky(new) or (_listed_as_flaky(old) and new.verdict not in FAILING)
-    change = compare(Outcome("flaky", old.stage) if flaky else old, new)
-    return "" if change is VerdictChange.SAME else change.value
-
-
-def _failure_change(old: Result, new: Result) -> tuple[str, str] | None:
-    if new.verdict in WRONG_NUMBERS or new.verdict in ("flaky", "timeout"):
-        return None
-    # A run of format 1 does not say where an error was raised.
-    same_place = not (old.culprit and new.culprit) or fingerprint(old) == fingerprint(new)
-    if same_place and signature(old.message) == signature(new.message):
-        return None
-    return _failure_in_words(old), _failure_in_words(new)
-
-
-def _failure_in_words(result: Result) -> str:
-    return clip(first_line(f"{result.culprit.name}: {result.message}" if result.culprit else result.message), 200)
-
-
-def _quiet_changes(old: Result, new: Result, snr_noise: float) -> Iterator[tuple[str, str, str]]:
-    if old.delegates and new.delegates and (old.cpu_ops != new.cpu_ops or old.taken != new.taken):
-        on_cpu = sum(old.cpu_ops.values()), sum(new.cpu_ops.values())
-        taken = sum(old.delegated_ops.values()), sum(new.delegated_ops.values())
-        # One count alone also moves when an operator is merely decomposed in another way.
-        if (on_cpu[1] > on_cpu[0] and taken[1] < taken[0]) or set(old.taken) - set(new.taken):
-            was, now = (f"{own} of {own + cpu} operators" for own, cpu in zip(taken, on_cpu, strict=True))
-            yield "delegation_lost", was, now
-    if old.snr_db is not None and new.snr_db is not None and new.snr_db < min(old.snr_db, _SNR_CEILING_DB) - snr_noise:
-        yield "snr_down", f"{old.snr_db:.1f} dB", f"{new.snr_db:.1f} dB"
-    if (
-        old.pte_bytes
-        and new.pte_bytes
-        and new.pte_bytes > max(old.pte_bytes * _GROWTH, old.pte_bytes + _SIZE_NOISE_BYTES)
-    ):
-        yield "size_up", f"{old.pte_bytes:,} bytes", f"{new.pte_bytes:,} bytes"
-    grown = [
-        name
-        for name, cycles in old.metrics.items()
-        if name.endswith("_cycles") and cycles and new.metrics.get(name, 0) > cycles * _GROWTH
-    ]
-    if grown:
-        was, now = (", ".join(f"{result.metrics[name]:,.0f} {name}" for name in grown) for result in (old, new))
-        yield "cycles_up", was, now
-
-
-def _table(changes: list[Change]) -> Table:
-    return Table(["case", "flow", "old", "new"], [[c.result.case, c.result.flow, c.old, c.new] for c in changes])
+def _table(rows: list[Row]) -> Table:
+    return Table(["case", "flow", "old", "new"], [row[:4] for row in rows])
 
 
 def _setup(old: RunInfo, new: RunInfo) -> Table:

@@ -13,7 +13,7 @@ _TEXT_ROWS = 20
 _RESULT_FIELDS = [
     "case", "flow", "verdict", "stage", "expected", "evidence", "message", "known", "snr_db", "cosine", "max_error",
     "mean_error", "bound_ratio", "delegates", "quantized_ops", "pte_bytes", "seconds", "command",
-    "left_in_float", "skipped", "at_fault",
+    "left_in_float", "skipped", "at_fault", "runner",
 ]  # fmt: skip
 _SUPPORT_LEGEND = """\
 | Word | Meaning |

@@ -11,13 +11,16 @@ from packaging.version import Version
 
 from .causes import group_causes
 from .comparison import VerdictChange, agree, compare
-from .expectations import Details, Entry, outcome, release
+from .entries import Details, Entry, outcome, release
 from .expectations_file import ExpectationsFile
+from .figures import WORST_DB, figures_of, how_wrong, is_garbage, settle
+from .gate import earliest_stage, is_too_early
 from .pruning import Pruning
-from .record import FAILING, ReportError, Result
-from .signatures import fingerprint
+from .record import FAILING, STAGES, Figures, ReportError, Result
+from .signatures import WRONG_VALUES, fingerprint, has_message
 from .store import INFO_FILE, Run
 from .text import count, verdict_at
+from .thresholds import Thresholds
 from .verdicts import TAKEN, WRONG_NUMBERS
 
 _NEEDS_NO_REASON = ("pass", "lowered", "fallback")
@@ -38,11 +41,65 @@ class Update:
     not_pruned: list[str] = field(default_factory=list)  # why pruning was asked for and not done
 
 
-def record_expectations(runs: Sequence[Run], out: Path, prune: bool = False) -> list[Update]:
+@dataclass(frozen=True)
+class _Policy:
+    """What is recorded of a result."""
+
+    all_figures: bool
+    thresholds: Thresholds
+
+    def details(self, result: Result, entry: Entry | None = None) -> Details:
+        """`entry` is one that lists the result already, and whose own words for it stay."""
+        if entry and entry.verdict == "flaky":
+            says_more = not entry.earliest_stage or is_too_early(entry.earliest_stage, result.stage)
+            if result.verdict in FAILING and says_more:
+                return entry.details._replace(earliest_stage=earliest_stage(result.stage))
+            return entry.details
+        if result.verdict == "flaky":
+            return Details(earliest_stage=earliest_stage(result.stage))
+        details = Details()
+        if self.all_figures and result.evidence != "none" and result.verdict != "fallback":
+            details = Details(evidence=result.evidence)
+        if result.verdict in WRONG_NUMBERS or (self.all_figures and result.verdict == "pass"):
+            details = details._replace(processor=result.processor)
+        if result.verdict in FAILING:
+            message = entry.message if entry and entry.message else fingerprint(result)
+            if is_garbage(result.snr_db) and message.startswith(WRONG_VALUES):
+                message = WRONG_VALUES
+            return details._replace(message=message)
+        if result.verdict not in TAKEN or result.quantized_ops is None:
+            return details
+        # With nothing quantized there is nothing to lose, so all such cases share an entry.
+        in_float = result.float_ops if result.quantized_ops else None
+        return details._replace(quantized_ops=result.quantized_ops, float_ops=in_float, processor=result.processor)
+
+    def figures(self, result: Result, held: Figures | None) -> Figures | None:
+        """`held` is what the file has. It stays unless the result is better, or has moved past a threshold."""
+        new = result.best or figures_of(result, 0)
+        if not self.all_figures and result.verdict not in WRONG_NUMBERS:
+            return None
+        if result.verdict in WRONG_NUMBERS and is_garbage(new.snr_db):
+            new = msgspec.structs.replace(new, bound_ratio=None, unequal_elements=None)
+        if held:
+            new = settle(held, new, result.better, self.thresholds)
+        if not self.all_figures:
+            new = how_wrong(new)
+        return None if new == Figures(seeds=new.seeds) else new
+
+
+def record_expectations(
+    runs: Sequence[Run],
+    out: Path,
+    prune: bool = False,
+    *,
+    figures: bool = True,
+    thresholds: Thresholds | None = None,
+) -> list[Update]:
     """Write or update `out`: one file, or a folder with a file per flow.
 
     A case that fails in one run, and passes or fails differently in another on the same version, is flaky.
     With `prune`, cases that no longer exist are dropped, for the flows and versions on which the runs can show that.
+    Without `figures`, the only ones that are recorded are those that say how wrong a failure's numbers are.
     """
     seen: dict[Version, dict[tuple[str, str], list[Result]]] = defaultdict(lambda: defaultdict(list))
     runs_on = defaultdict(list)
@@ -52,7 +109,8 @@ def record_expectations(runs: Sequence[Run], out: Path, prune: bool = False) -> 
             raise ReportError(f'{run.folder / INFO_FILE}: "packages" gives no version of executorch. Run again.')
         runs_on[version].append(run)
         for result in run.results:
-            seen[version][result.key].append(result)
+            seed = run.info.seed if result.seed is None else result.seed
+            seen[version][result.key].append(msgspec.structs.replace(result, seed=seed, best=None))
     found = {version: {key: _combine(results) for key, results in held.items()} for version, held in seen.items()}
 
     flows_of = defaultdict(set)
@@ -60,7 +118,8 @@ def record_expectations(runs: Sequence[Run], out: Path, prune: bool = False) -> 
         flows_of[_file_of(flow, out)].add(flow)
 
     files = [ExpectationsFile(path) for path in flows_of]  # a malformed file stops us before any is written
-    return [_update(file, flows_of[file.path], found, runs_on if prune else {}) for file in files]
+    policy = _Policy(figures, thresholds or Thresholds())
+    return [_update(file, flows_of[file.path], found, runs_on if prune else {}, policy) for file in files]
 
 
 def _file_of(flow: str, out: Path) -> Path:
@@ -78,10 +137,43 @@ def _combine(results: list[Result]) -> Result:
     failures = [result for result in kept if result.verdict in FAILING]
     # A run that could only lower the case does not contradict one that executed it.
     kept = [new for new in kept if all(compare(old, new) is not VerdictChange.NOT_EXECUTED for old in kept)]
-    if not failures or all(agree(kept[-1], result) for result in kept):
+    if not failures:
         return kept[-1]
+    last = kept[-1]
+    if all(agree(last, result) for result in kept) and last.verdict != "flaky":
+        kinds = set(map(fingerprint, kept))
+        if all(kind.startswith(WRONG_VALUES) for kind in kinds):
+            return _worst(kept)
+        # Damaged memory ends a process in many ways.
+        if len(kinds) == 1 or last.verdict not in ("crash", *WRONG_NUMBERS):
+            return last
     outcomes = sorted({verdict_at(*outcome(result.verdict, result.stage)) for result in kept})
-    return msgspec.structs.replace(failures[-1], verdict="flaky", message=f"from run to run: {', '.join(outcomes)}")
+    first = min(failures, key=lambda result: STAGES.index(earliest_stage(result.stage)))
+    return msgspec.structs.replace(first, verdict="flaky", message=f"from run to run: {', '.join(outcomes)}")
+
+
+def _worst(results: list[Result]) -> Result:
+    """Combine wrong numbers of one case. Those that differ with the same program and inputs are garbage."""
+    last = results[-1]
+    by_input = defaultdict(list)
+    for result in results:
+        by_input[result.seed, result.pte_sha256].append(result.snr_db or 0.0)
+    unsteady = any(max(snrs) - min(snrs) > Thresholds().snr_db for snrs in by_input.values())
+    if unsteady or len(set(map(fingerprint, results))) > 1:
+        return msgspec.structs.replace(last, snr_db=WORST_DB)
+    all_figures = [figures_of(result, 0) for result in results]
+    seeds = tuple(sorted({seed for figures in all_figures for seed in figures.seeds}))
+    if len(seeds) == 1:
+        return last
+    snr_db = min((figures.snr_db for figures in all_figures if figures.snr_db is not None), default=None)
+    ratio = max((figures.bound_ratio for figures in all_figures if figures.bound_ratio), default=None)
+    unequal = max((figures.unequal_elements for figures in all_figures if figures.unequal_elements), default=None)
+    worst = msgspec.structs.replace(
+        all_figures[-1], snr_db=snr_db, bound_ratio=ratio, unequal_elements=unequal, seeds=seeds
+    )
+    if len({(figures.pte_bytes, *figures.metrics.items()) for figures in all_figures}) > 1:
+        worst = how_wrong(worst)  # the other figures would be one seed's, under the name of all
+    return msgspec.structs.replace(last, snr_db=snr_db, best=worst)
 
 
 def _update(
@@ -89,6 +181,7 @@ def _update(
     flows: set[str],
     found: dict[Version, dict[tuple[str, str], Result]],
     prune_by: dict[Version, list[Run]],
+    policy: _Policy,
 ) -> Update:
     update = Update(file.path)
     before = list(file.entries)
@@ -104,7 +197,7 @@ def _update(
         for flow in sorted(flows):
             if results := {result.case: result for result in everything if result.flow == flow}:
                 pruning = Pruning(flow, prune_by[version]) if prune_by else None
-                _FlowUpdate(file, flow, version, results, update).apply(everything, pruning)
+                _FlowUpdate(file, flow, version, results, update, policy).apply(everything, pruning)
 
     alive = {(entry.flow.casefold(), entry.outcome, entry.reason) for entry in file.entries if entry.cases}
     update.removed = [entry for entry in before if (entry.flow.casefold(), entry.outcome, entry.reason) not in alive]
@@ -121,6 +214,7 @@ class _FlowUpdate:
     version: Version
     results: dict[str, Result]
     update: Update
+    policy: _Policy
 
     def apply(self, everything: list[Result], pruning: Pruning | None) -> None:
         current = [entry for entry in self.file.entries if entry.is_for(self.flow) and entry.holds_for(self.version)]
@@ -131,7 +225,7 @@ class _FlowUpdate:
         recounted = {
             case: details
             for case in (usable.keys() & had.keys()) - changed
-            if (details := _details(usable[case], had[case])) != had[case].details
+            if (details := self.policy.details(usable[case], had[case])) != had[case].details
         }
         by_glob = {
             case
@@ -140,10 +234,7 @@ class _FlowUpdate:
         }
         fresh = (usable.keys() - had.keys() - by_glob) | changed | recounted.keys()
         gone = self._gone(set(had), pruning) if pruning else set()
-        self.update.added += len(fresh - had.keys())
-        self.update.changed += len(fresh & had.keys())
-        self.update.unchanged += len(usable) - len(fresh)
-        self.update.pruned += len(gone)
+        touched = set(fresh)
 
         for entry in self._entries():
             by_hand = (
@@ -158,12 +249,42 @@ class _FlowUpdate:
             if entry.holds_for(self.version):
                 self._move(entry, fresh | gone, (entry.versions or recorded) - {self.version})
         for entry in self._entries():
-            agreeing = {case for case in entry.cases if case in fresh and _is_listed(usable[case], entry)}
+            agreeing = {case for case in entry.cases if case in fresh and self._is_listed(usable[case], entry)}
             if entry.versions and agreeing:
                 self._move(entry, agreeing, entry.versions | {self.version})
                 fresh -= agreeing
         self._add(fresh, list(usable.values()), everything)
+        for entry in self._entries():
+            if entry.holds_for(self.version):
+                touched |= self._set_figures(entry, usable)
         self._merge_twins()
+        self.update.added += len(touched - had.keys())
+        self.update.changed += len(touched & had.keys())
+        self.update.unchanged += len(usable) - len(touched)
+        self.update.pruned += len(gone)
+
+    def _is_listed(self, result: Result, entry: Entry) -> bool:
+        same = agree(entry, result) and has_message(result, entry.message)
+        return same and entry.details == self.policy.details(result, entry)
+
+    def _set_figures(self, entry: Entry, usable: dict[str, Result]) -> set[str]:
+        """Bring the figures of an entry's cases up to date. Returns the cases whose figures changed."""
+        if entry.verdict == "flaky":
+            return set()
+        new = {}
+        for case in entry.ids:
+            # A case that was only lowered has too few figures to replace those of a pass.
+            if case in usable and usable[case].verdict == self.results[case].verdict:
+                figures = self.policy.figures(usable[case], entry.figures.get(case))
+                if figures != entry.figures.get(case):
+                    new[case] = figures
+        if new and entry.versions and len(entry.versions) > 1:  # the other versions keep theirs
+            own = replace(entry, versions=frozenset([self.version]), cases=list(new))
+            self._move(entry, set(new), entry.versions - {self.version})
+            self.file.entries.insert(self.file.entries.index(entry) + 1, own)
+            entry = own
+        entry.figures = {case: figures for case, figures in {**entry.figures, **new}.items() if figures}
+        return set(new)
 
     def _entries(self) -> list[Entry]:
         """Those that name cases of this flow. Globs are left as people wrote them."""
@@ -214,7 +335,7 @@ class _FlowUpdate:
             if entry.holds_for(self.version)
             for case in entry.cases
         }
-        for reason, group in _groups(usable, everything):
+        for reason, group in _groups(usable, everything, self.policy):
             # New cases of a cause that is on file take the reason, issue and owner that it has there.
             on_file = Counter(notes[result.case] for result in group if result.case in notes)
             issue = owner = ""
@@ -223,7 +344,7 @@ class _FlowUpdate:
             if cases := sorted(result.case for result in group if result.case in fresh):
                 verdict, stage = outcome(group[0].verdict, group[0].stage)
                 entry = Entry(self.flow, verdict, stage, reason, frozenset([self.version]), cases)
-                entry.details, entry.issue, entry.owner = _details(group[0]), issue, owner
+                entry.details, entry.issue, entry.owner = self.policy.details(group[0]), issue, owner
                 self.file.entries.append(entry)
 
     def _merge_twins(self) -> None:
@@ -232,29 +353,17 @@ class _FlowUpdate:
             notes = entry.reason, entry.issue, entry.owner
             twin = first.setdefault((entry.outcome, entry.details, notes, entry.versions), entry)
             if twin is not entry and not self.file.has_comment(entry):
+                moving = {case: entry.figures[case] for case in entry.cases if case in entry.figures}
+                staying = {case: twin.figures[case] for case in twin.cases if case in twin.figures}
+                twin.figures = staying | moving
                 twin.cases, entry.cases = sorted({*twin.cases, *entry.cases}), []
-
-
-def _details(result: Result, entry: Entry | None = None) -> Details:
-    """What is recorded of a result. `entry` is one that lists it already, and whose own words for it stay."""
-    if entry and entry.verdict == "flaky":
-        return entry.details
-    message = (entry.message if entry else "") or fingerprint(result)
-    if result.verdict not in TAKEN or result.quantized_ops is None:
-        return Details(message=message, processor=result.processor if result.verdict in WRONG_NUMBERS else "")
-    # With nothing quantized there is nothing to lose, so all such cases share an entry.
-    return Details(result.quantized_ops, result.float_ops if result.quantized_ops else None, "", result.processor)
-
-
-def _is_listed(result: Result, entry: Entry) -> bool:
-    return agree(entry, result) and entry.has_message_of(result) and entry.details == _details(result, entry)
 
 
 def _still_holds(entry: Entry, result: Result) -> bool:
     """No run can show that a case has stopped being flaky: only a person removes such an entry."""
     if entry.verdict == "flaky":
         return compare(entry, result) is VerdictChange.SAME
-    return agree(entry, result) and entry.has_message_of(result)
+    return agree(entry, result) and has_message(result, entry.message)
 
 
 def _to_record(result: Result, entry: Entry | None) -> Result | None:
@@ -263,22 +372,27 @@ def _to_record(result: Result, entry: Entry | None) -> Result | None:
         return None
     if entry and compare(entry, result) is VerdictChange.NOT_EXECUTED:
         # Lowering does not overrule a verdict that took a runner, but it does show what is quantized.
-        as_executed = msgspec.structs.replace(result, verdict="pass", processor=entry.processor)
+        evidence = entry.evidence or "none"
+        as_executed = msgspec.structs.replace(result, verdict="pass", processor=entry.processor, evidence=evidence)
         return as_executed if entry.verdict == "pass" else None
+    held = entry.figures.get(result.case) if entry and agree(entry, result) else None
+    if held and result.verdict in WRONG_NUMBERS and is_garbage(held.snr_db):
+        return msgspec.structs.replace(result, snr_db=held.snr_db)  # one night's luck does not make garbage steady
     return result
 
 
-def _groups(results: list[Result], everything: list[Result]) -> Iterator[tuple[str, list[Result]]]:
+def _groups(results: list[Result], everything: list[Result], policy: _Policy) -> Iterator[tuple[str, list[Result]]]:
     """Failures first: they are what people open the file for."""
     for wanted in (FAILING, {"unsupported"}):
         for cause in group_causes([result for result in results if result.verdict in wanted], everything):
-            yield from ((cause.reason, group) for group in _by_details(cause.results))
+            yield from ((cause.reason, group) for group in _by_details(cause.results, policy))
     for verdict in reversed(_NEEDS_NO_REASON):
-        yield from (("", group) for group in _by_details([result for result in results if result.verdict == verdict]))
+        own = [result for result in results if result.verdict == verdict]
+        yield from (("", group) for group in _by_details(own, policy))
 
 
-def _by_details(results: list[Result]) -> list[list[Result]]:
+def _by_details(results: list[Result], policy: _Policy) -> list[list[Result]]:
     alike = defaultdict(list)
     for result in results:
-        alike[_details(result)].append(result)
+        alike[policy.details(result)].append(result)
     return [alike[key] for key in sorted(alike, key=lambda d: (d.quantized_ops or 0, d.float_ops or 0, d.message))]

@@ -49,6 +49,12 @@ def append_lines(path: Path, lines: Iterable[bytes]) -> None:
         file.writelines(lines)
 
 
+def refuse_device(path: Path) -> None:
+    """Raise if reading `path` might never end, as with /dev/zero or a link to it."""
+    if (path.is_char_device() or path.is_block_device()) and not path.samefile(os.devnull):
+        raise ReportError(f"{path} is a device, which cannot be read as a file. Give an ordinary file.")
+
+
 def refuse_run_file(path: Path) -> None:
     """Raise if writing to `path` would overwrite a file of a run, whichever run and however it is spelled."""
     target = Path(os.path.realpath(path))

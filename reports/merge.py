@@ -47,6 +47,8 @@ def merge_runs(runs: Sequence[Run], out: Path, allow_missing: bool = False) -> R
         deselected=sorted({case for info in infos for case in info.deselected}),
         narrowed_by=sorted({argument for info in infos for argument in info.narrowed_by}),
         warnings=list(dict.fromkeys(warning for info in infos for warning in info.warnings)),
+        gaps=list(dict.fromkeys(gap for info in infos for gap in info.gaps)),
+        expectations={flow: path for info in infos for flow, path in info.expectations.items()},
     )
     return Run(out, info, [results[key] for key in sorted(results)], missing)
 
@@ -57,11 +59,18 @@ def _check_alike(runs: Sequence[Run]) -> None:
     for run in runs:
         for name, value in [("seed", str(run.info.seed)), *run.info.packages.items()]:
             other, folder = seen.setdefault(name, (value, run.folder))
-            if other != value:
+            if not are_alike(name, other, value):
                 raise ReportError(
                     f"{folder} and {run.folder} do not belong together: {name} is {other} in one and {value} in the "
                     "other. Run them again alike, or compare them with etsuite diff."
                 )
+
+
+def are_alike(package: str, one: str, other: str) -> bool:
+    """Whether two parts of one run may have these versions. A machine's image decides Python's patch release."""
+    if package == "python":
+        return len({tuple(version.split(".")[:2]) for version in f"{one}, {other}".split(", ")}) == 1
+    return one == other
 
 
 def missing_shards(runs: Sequence[Run]) -> list[str]:

@@ -15,7 +15,8 @@ import msgspec
 
 from .attention import alarms, new_and_known
 from .causes import Cause, group_causes
-from .diff import KINDS, REGRESSIONS, Diff
+from .changes import KINDS, LOSSES, WORSE
+from .diff import Diff
 from .documents import provenance
 from .files import PAGE_FILE, replace_file
 from .record import FAILING, VERDICTS, Result
@@ -25,6 +26,7 @@ from .text import (
     NOT_CHECKED,
     clip,
     full_place,
+    in_a_sentence,
     marked_verdict,
     printable,
     printable_lines,
@@ -33,7 +35,6 @@ from .text import (
 )
 
 _SCRIPTS = ("data.js", "overview.js", "cases.js", "page.js")
-_NEW_FAILURES = ("newly_failing", "failing_differently", "suite_fault", "not_run")
 _MESSAGE_LENGTH = 2000
 _LOG_LINES = 15
 _TRACEBACK_LINES = 60
@@ -72,15 +73,15 @@ def _printable_if_text(value: object) -> object:
 
 def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
     results = run.results
+    # Against a baseline, that alone says what is new, whatever the run was held against when it ran.
+    judged = diff.judged if diff else results
+    statuses = list(map(_status, judged))
     if diff:
-        statuses = _statuses_in(diff)
         old = (r for r, status in zip(results, statuses, strict=True) if status == "known" and r.verdict != "not_run")
-        ours = group_causes((change.result for change in diff.changes["suite_fault"]), results)
+        ours = group_causes(diff.results("suite_fault"), results)
         new, known = diff.causes + ours, group_causes(old, results)
-        baselines = [diff.before.get(result.key, "") for result in results]
     else:
         new, known = new_and_known(run)
-        statuses, baselines = list(map(_status, results)), [verdict_at(r.baseline, r.baseline_stage) for r in results]
     causes = new + known
     metrics = sorted({name for result in results for name in result.metrics})
     row_of = {id(result): row for row, result in enumerate(results)}
@@ -94,14 +95,13 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
             "verdict": _column(map(marked_verdict, results)),
             "stage": _column(r.stage for r in results),
             "evidence": _column(r.evidence for r in results),
+            "runner": _column(r.runner for r in results),
             "status": _column(statuses),
             "about": _column(tuple(r.about) for r in results),
             "credited": _column(tuple(r.credited) for r in results),
             "inFloat": _column(tuple(r.taken if r.left_in_float else r.credited_in_float) for r in results),
             "unchecked": _column(tuple(r.unchecked) for r in results),
-            "losses": _column(
-                _changes_in(diff) if diff else (tuple(f"lost {loss}" for loss in r.losses) for r in results)
-            ),
+            "losses": _column(map(_losses, judged)),
             "suiteFault": _column(map(suite_fault_in_words, results)),
             "culprit": _column(full_place(c.name, c.file, c.line) if (c := r.culprit) else "" for r in results),
             "traceback": _column((r.traceback for r in results), _traceback),
@@ -112,7 +112,7 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
             "log": _column((r.log for r in results), lambda text: printable_lines(text)[-_LOG_LINES:]),
             "worst": _column(r.worst if r.verdict in FAILING else "" for r in results),
             "known": _column(r.known for r in results),
-            "baseline": _column(baselines),
+            "baseline": _column(verdict_at(r.baseline, r.baseline_stage) for r in judged),
             "issue": _column(r.issue for r in results),
             "owner": _column(r.owner for r in results),
             "fault": _column(r.fault and f"{r.fault}: {r.fault_title}" for r in results),
@@ -141,21 +141,9 @@ def _around_id(command: str, result: Result) -> tuple[str, ...]:
     return tuple(command.split(result.case)) if result.case else (command,)
 
 
-def _statuses_in(diff: Diff) -> list[str]:
-    """Against a baseline, that alone says what is new, whatever the run was held against when it ran."""
-    statuses = {id(change.result): "fixed" for change in diff.changes["fixed"]}
-    for kind in sorted(REGRESSIONS, key=_NEW_FAILURES.__contains__):
-        statuses |= {id(change.result): "new" if kind in _NEW_FAILURES else "lost" for change in diff.changes[kind]}
-    return [statuses.get(id(r)) or ("known" if r.verdict in FAILING else "") for r in diff.run.results]
-
-
-def _changes_in(diff: Diff) -> list[tuple[str, ...]]:
-    """For each result, how it got worse without failing."""
-    words: dict[int, tuple[str, ...]] = {}
-    for kind, title in REGRESSIONS.items():
-        for change in () if kind in _NEW_FAILURES else diff.changes[kind]:
-            words[id(change.result)] = (*words.get(id(change.result), ()), title.lower().replace("snr", "SNR"))
-    return [words.get(id(result), ()) for result in diff.run.results]
+def _losses(result: Result) -> tuple[str, ...]:
+    """Say how a result got worse without failing."""
+    return tuple(dict.fromkeys(in_a_sentence(LOSSES[c.kind]) for c in result.changes if c.kind in LOSSES))
 
 
 def _column(values: Iterable[Any], show: Callable[[Any], str | Sequence[str]] = lambda value: value) -> dict[str, Any]:
@@ -178,10 +166,10 @@ def _traceback(text: str) -> list[str]:
 
 
 def _status(result: Result) -> str:
+    if result.suite_fault or (result.verdict in FAILING and not result.expected):
+        return "new"
     if result.losses:
         return "lost"
-    if result.fails_run:
-        return "new"
     if result.verdict in FAILING:
         return "known"
     return "fixed" if result.fixed else ""
@@ -208,10 +196,10 @@ def _diff(diff: Diff, row_of: dict[int, int]) -> dict[str, Any]:
             {
                 "name": kind,
                 "title": KINDS[kind],
-                "regression": kind in REGRESSIONS,
+                "regression": kind in WORSE,
                 "changes": [
-                    [row_of.get(id(result), -1), *map(printable, (result.case, result.flow, old, new))]
-                    for result, old, new in changes
+                    [row_of.get(id(row.result), -1), *map(printable, (row.case, row.flow, row.old, row.new))]
+                    for row in changes
                 ],
             }
             for kind, changes in diff.changes.items()

@@ -1,19 +1,21 @@
 """What a run stores: one `Result` per case and flow, and one `RunInfo`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
-from .comparison import Outcome, VerdictChange, compare
+from .changes import LOSSES, WORSE_FIGURES, Change
 from .verdicts import FAILING, TAKEN, WRONG_NUMBERS, Verdict
 from .verdicts import VERDICTS as VERDICTS
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Evidence = Literal["runtime", "emulator", "reference", "device", "none"]
+Direction = Literal["higher", "lower"]
 AtFault = Literal["", "case", "export", "quantizer", "backend", "portable kernel", "etsuite"]
 
 STAGES = ("build", "reference", "quantize", "export", "lower", "serialize", "run", "compare")
+_LOST = {"delegation_lost": "delegation", "quantization_lost": "quantization", "not_executed": "execution"}
 AFTER_QUANTIZING = "already after quantizing,"  # starts the message of a fault that the quantized graph has too
 
 
@@ -29,6 +31,20 @@ class Culprit(msgspec.Struct, frozen=True):
     file: str  # from its top-level package on, so that it is the same on every machine: "executorch/exir/memory.py"
     line: int
     confirmed: bool  # an experiment showed it. Otherwise it is a suspect, or the place where an error was raised
+
+
+class Figures(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What the gate holds a case to, beside its verdict."""
+
+    snr_db: float | None = None
+    bound_ratio: Annotated[float, msgspec.Meta(gt=0)] | None = None  # of wrong numbers
+    unequal_elements: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    pte_bytes: int | None = None
+    delegated_ops: int | None = None  # None if there was no delegate
+    cpu_ops: int = 0
+    not_taken: tuple[str, ...] = ()  # operators that the case is about, and that the delegates lack
+    metrics: dict[str, float] = {}
+    seeds: tuple[int, ...] = (0,)
 
 
 class Result(msgspec.Struct, kw_only=True):
@@ -47,7 +63,11 @@ class Result(msgspec.Struct, kw_only=True):
     baseline_stage: str = ""  # the stage of the baseline's verdict, if that is a failure
     baseline_message: str = ""  # the error that the baseline lists, where this is another
     lost_quantization: bool = False  # the baseline has more of this case quantized
-    lost_execution: bool = False  # the baseline that the user gave executed this case, and now it is only lowered
+    lost_execution: bool = False  # the user's baseline executed this case, and now nothing, or a weaker runner, does
+    changes: list[Change] = []  # against the baseline
+    best: Figures | None = None  # what a later run is held to, where that is not this result's own figures
+    marked: str = ""  # why its test or its flow says that it may fail
+    seed: int | None = None  # where it is not the run's: `etsuite accept` keeps results of earlier runs
     skipped: bool = False  # `unsupported` only because it was not checked here: a package is missing, or a test skipped
     evidence: Evidence = "none"
     runner: str = ""  # the name of what executed the program
@@ -75,6 +95,7 @@ class Result(msgspec.Struct, kw_only=True):
     mean_error: float | None = None
     bound_ratio: float | None = None  # the largest error over its bound: above 1 fails
     worst: str = ""  # the worst element, in words
+    unequal_elements: int | None = None  # how many integers, indices, NaN or infinities differ, if that is the failure
 
     delegates: int = 0
     backends: list[str] = []  # of the delegates, as the runtime names them
@@ -85,7 +106,8 @@ class Result(msgspec.Struct, kw_only=True):
     float_ops: int | None = None
     input_quant: list[QuantParams | None] = []
     output_quant: list[QuantParams | None] = []
-    metrics: dict[str, float] = {}  # from the flow and the case. `diff` watches those whose names end in "_cycles"
+    metrics: dict[str, float] = {}  # from the flow and the case
+    better: dict[str, Direction] = {}  # which way a metric improves, where that was declared
 
     pte_sha256: str | None = None
     pte_bytes: int | None = None
@@ -94,6 +116,7 @@ class Result(msgspec.Struct, kw_only=True):
     log: str = ""  # the last of the worker's output, for a failure
     command: str = ""  # repeats this case
     explain_command: str = ""  # finds the cause of a failure, if `etsuite explain` can find the case
+    update_command: str = ""  # records it, where the user's expectations list a failure that it no longer has
     suite_fault: bool = False  # etsuite's own code raised, or its shortcuts changed the verdict
     suite_error: str = ""  # what etsuite's own code raised
 
@@ -127,33 +150,35 @@ class Result(msgspec.Struct, kw_only=True):
         """The operators of `about` that the backend took, quantized or not."""
         return self.credited + self.credited_in_float
 
-    @property
-    def change(self) -> VerdictChange | None:
-        """How the verdict compares with the baseline's, if there are two to compare."""
-        return compare(Outcome(self.baseline, self.baseline_stage), self) if self.baseline and self.conclusive else None
+    def has_change(self, *kinds: str) -> bool:
+        return any(change.kind in kinds for change in self.changes)
 
     @property
     def lost_delegation(self) -> bool:
-        """The baseline has the backend taking this case, and now it does not."""
-        return self.change is VerdictChange.DELEGATION_LOST
+        """The baseline has the backend taking more of this case."""
+        return self.has_change("delegation_lost")
 
     @property
     def fixed(self) -> bool:
-        return self.change is VerdictChange.FIXED
+        return self.has_change("fixed")
 
     @property
     def losses(self) -> list[str]:
-        """What the baseline has and this result lacks: "delegation", "quantization" or "execution"."""
-        lost = {
-            "delegation": self.lost_delegation,
-            "quantization": self.lost_quantization,
-            "execution": self.lost_execution,
-        }
-        return [name for name, is_lost in lost.items() if is_lost]
+        """What fails the run whatever the verdict is: "delegation", "quantization", "execution", or a change's kind."""
+        kinds = dict.fromkeys(change.kind for change in self.changes if change.kind in LOSSES)
+        return [_LOST.get(kind, kind) for kind in kinds]
 
     @property
     def fails_run(self) -> bool:
         return self.suite_fault or (self.verdict in FAILING and not self.expected) or bool(self.losses)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """It fails the run for its outcome, which a second run can confirm. A missing runner would still be missing."""
+        if self.lost_execution:
+            return False
+        failed = self.suite_fault or (self.verdict in FAILING and not self.expected)
+        return failed or any(loss not in WORSE_FIGURES for loss in self.losses)
 
     @property
     def unrecorded(self) -> bool:
@@ -188,6 +213,8 @@ class RunInfo(msgspec.Struct, kw_only=True):
     deselected: list[str] = []  # ids of cases that exist, and that the selection left out; `*` ends a family of ids
     narrowed_by: list[str] = []  # arguments that kept cases from being collected, so that `deselected` lacks them
     warnings: list[str] = []  # that every report of the run repeats, such as a baseline that matched nothing
+    gaps: list[str] = []  # why the run cannot show that nothing is worse than in its baseline. Any one fails it
+    expectations: dict[str, str] = {}  # flow -> the path of its own expectations
 
 
 class ReportError(Exception):

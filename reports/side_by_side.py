@@ -1,15 +1,14 @@
 """Two flows side by side, on the cases that both ran: `etsuite diff RUN:FLOW RUN:FLOW`."""
 
-import difflib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from .layout import Table
-from .record import FAILING, ReportError, Result
+from .record import FAILING, Result
 from .store import Run, why_partial
-from .text import count, outcome_in_words, printable, some
+from .text import count, outcome_in_words, printable
 from .verdicts import TAKEN
 
 
@@ -132,10 +131,8 @@ def _distance(name: str, first: float, second: float) -> float:
 
 
 def side_by_side(first: tuple[Run, str], second: tuple[Run, str]) -> SideBySide:
-    """Each is a run and the name of one of its flows, in any letter case."""
+    """Each is a run and the name of one of its flows."""
     sides = [_side(*first), _side(*second)]
-    if sides[0].label == sides[1].label:
-        sides[0].label, sides[1].label = f"first: {sides[0].label}", f"second: {sides[1].label}"
     runs = {run.folder.resolve(): run for run, _ in (first, second)}
     gaps = [f"The run {run.folder} {reason}." for run in runs.values() for reason in why_partial(run)]
     found = SideBySide(sides[0], sides[1], gaps)
@@ -145,8 +142,4 @@ def side_by_side(first: tuple[Run, str], second: tuple[Run, str]) -> SideBySide:
 
 
 def _side(run: Run, flow: str) -> Side:
-    names = {name.casefold(): name for name in sorted({result.flow for result in run.results})}
-    if not (name := names.get(flow.casefold())):
-        nearest = difflib.get_close_matches(flow.casefold(), names, n=len(names) or 1, cutoff=0)
-        raise ReportError(f"{run.folder} has no flow {flow}. It has {some(map(names.__getitem__, nearest)) or 'none'}.")
-    return Side(name, {result.case: result for result in run.results if result.flow == name and result.conclusive})
+    return Side(flow, {result.case: result for result in run.results if result.flow == flow and result.conclusive})

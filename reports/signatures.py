@@ -5,7 +5,9 @@ from functools import lru_cache
 
 from .record import Result
 from .text import first_line
+from .verdicts import WRONG_NUMBERS
 
+WRONG_VALUES = "wrong values"  # in outputs of the right number, shape and dtype
 _SIGNATURE_LENGTH = 100  # further on, messages tend to quote the graph
 _PARTICULARS = [
     (re.compile(pattern), placeholder)
@@ -38,7 +40,24 @@ def signature(message: str) -> str:
 
 
 def fingerprint(result: Result) -> str:
-    """Where an error was raised, and its signature. Other verdicts have none: their messages vary from run to run."""
-    if result.verdict != "error":
-        return ""
-    return ": ".join([*([result.culprit.name] if result.culprit else []), signature(result.message).strip()])
+    """Say what kind of failure a result is, in words that are the same from run to run.
+
+    It is empty for a timeout and for a flaky case, whose messages are chance.
+    """
+    if result.verdict in WRONG_NUMBERS:
+        # These messages say how far off the numbers are, and that is for the figures to hold.
+        if result.unequal_elements:
+            return f"{WRONG_VALUES}, unequal"
+        if result.bound_ratio is not None or result.snr_db is not None:
+            return f"{WRONG_VALUES}, out of bounds"
+        return signature(result.message).strip()
+    if result.verdict == "error" and result.culprit:
+        return f"{result.culprit.name}: {signature(result.message).strip()}"
+    if result.verdict in ("error", "crash", "invalid"):
+        return signature(result.message).strip()
+    return ""
+
+
+def has_message(result: Result, text: str) -> bool:
+    """Whether the text is a part of the result's message or of its fingerprint."""
+    return text in result.message or text in fingerprint(result)

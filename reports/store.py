@@ -12,8 +12,8 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from .files import INFO_FILE, RESULTS_FILE, append_lines, replace_file, writing
-from .migration import info_from_format_1, result_from_format_1
+from .files import INFO_FILE, RESULTS_FILE, append_lines, refuse_device, replace_file, writing
+from .migration import info_from_format_1, result_from_format_1, result_from_format_2
 from .record import FORMAT_VERSION, ReportError, Result, RunInfo
 from .text import count
 
@@ -128,6 +128,8 @@ def load_run(folder: Path, *, lean: bool = False) -> Run:
         results = _read_results(folder / RESULTS_FILE, run.warnings)
         if run.info.format_version < 2:
             results = map(result_from_format_1, results)
+        if run.info.format_version < 3:
+            results = map(result_from_format_2, results)
         run.info.format_version = FORMAT_VERSION
         run.results = _latest(map(_lean, results) if lean else results)
         run.results += _unreached(run.info, run.results)
@@ -164,6 +166,7 @@ def load_info(folder: Path) -> RunInfo:
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
+        refuse_device(path)
         yield
     except OSError as error:
         raise ReportError(

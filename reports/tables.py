@@ -19,6 +19,7 @@ from .text import (
     NOT_CHECKED,
     markdown,
     marked_verdict,
+    numbers_from,
 )
 from .verdicts import TAKEN
 
@@ -54,7 +55,7 @@ def verdict_counts(run: Run) -> pd.DataFrame:
     counts.insert(0, "cases", counts.sum(axis="columns"))
     if partly := Counter(r.flow for r in run.results if r.partly_checked):
         counts[f"of all, {PARTLY_CHECKED}"] = [partly[flow] for flow in counts.index]
-    evidence = Counter((r.flow, r.evidence) for r in run.results if r.evidence != "none")
+    evidence = Counter((r.flow, numbers_from(r)) for r in run.results if r.evidence != "none")
     counts["evidence"] = [
         ", ".join(f"{number} {kind}" for (own, kind), number in evidence.most_common() if own == flow) or "none"
         for flow in counts.index
@@ -119,11 +120,12 @@ def accuracy_table(run: Run) -> Table:
     rows = [
         (
             *(r.case, r.flow, r.verdict, r.evidence, r.max_error, r.mean_error, r.snr_db, r.cosine, r.bound_ratio),
-            *(r.left_in_float or None, " ".join(r.unchecked) or None, *map(r.metrics.get, metrics)),
+            *(r.left_in_float or None, " ".join(r.unchecked) or None, r.runner or None),
+            *map(r.metrics.get, metrics),
         )
         for r in results
     ]
-    return Table([*_ACCURACY, IN_FLOAT, "not checked", *metrics], rows)
+    return Table([*_ACCURACY, IN_FLOAT, "not checked", "runner", *metrics], rows)
 
 
 def accuracy(run: Run) -> pd.DataFrame:

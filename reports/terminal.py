@@ -4,12 +4,12 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from .attention import alarms, changes, fixes, is_known, new_and_known, not_checked, regressions
+from .attention import alarms, changes, gains, is_known, new_and_known, not_checked, regressions, update_commands
 from .causes import Cause
 from .layout import Table, cause_lines, tally, wrapped
 from .record import FAILING, VERDICTS, Result
 from .store import Run
-from .text import clip, count, marked_verdict, printable, some
+from .text import clip, count, marked_verdict, numbers_from, printable, some
 
 _ROWS = 20
 _FEW = 6  # a run with up to this many results shows the figures of each
@@ -25,6 +25,8 @@ def summary(run: Run, width: int, verbose: bool) -> str:
         parts.append("\n".join([f"Known failures: {tally(known)}", *cause_lines(known, width, brief=True)]))
     sections = changes(run) if verbose else regressions(run)
     parts += [f"{title}\n{table.terminal(width, limit)}" for title, table in sections.items()]
+    if commands := update_commands(run.results):
+        parts.append("\n".join(commands))
     if not verbose:
         parts += [table.terminal(width) for table in (_figures(run), _flows(run)) if table.rows]
         parts.append("\n".join(line for note in _notes(run, known, width) for line in wrapped(note, width)))
@@ -35,8 +37,8 @@ def _notes(run: Run, known: list[Cause], width: int) -> Iterator[str]:
     """A sentence in the place of each table that only -v prints."""
     if known:
         yield f"Known failures: {tally(known)}. `etsuite faults` ranks them."
-    for title, table in fixes(run).items():
-        yield f"{title}: {some((row[0] for row in table.rows), 2)}"
+    for title, table in gains(run).items():
+        yield f"{title}: {some(dict.fromkeys(row[0] for row in table.rows), 2)}"
     if gaps := not_checked(run).rows:
         commonest, cases = clip(gaps[0][0], 2 * width - 60), sum(row[2] for row in gaps)
         yield f"Not checked here, in {count(cases, 'case')}. Most often: {commonest}"
@@ -78,7 +80,8 @@ def _delegated(results: list[Result]) -> str:
 
 
 def _evidence(results: list[Result]) -> str:
-    return ", ".join(sorted({result.evidence for result in results} - {"none"})) or "nothing ran"
+    sources = {numbers_from(result) for result in results if result.evidence != "none"}
+    return ", ".join(sorted(sources)) or "nothing ran"
 
 
 def _figures(run: Run) -> Table:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import PurePath
 
+from .changes import LOSSES, WORSE
+from .comparison import Judged
 from .record import FAILING, Culprit, Result
 
 NOT_CHECKED = "not checked here"
@@ -58,6 +60,18 @@ def some(names: Iterable[str], limit: int = 4) -> str:
     return ", ".join(names) if rest <= 1 else f"{', '.join(names[:limit])} and {rest:,} more"
 
 
+def in_a_sentence(title: str) -> str:
+    """Return a heading without its capital letter, unless it starts with one such as SNR."""
+    return title if title[:2].isupper() else title[:1].lower() + title[1:]
+
+
+def numbers_from(result: Result) -> str:
+    """Return a result's kind of evidence, with its runner's name if it has one: "device (my board)"."""
+    if result.runner:
+        return f"{result.evidence} ({result.runner})"
+    return result.evidence
+
+
 def verdict_at(verdict: str, stage: str) -> str:
     return f"{verdict} at {stage}" if stage else verdict
 
@@ -105,14 +119,12 @@ def describe(result: Result, traceback: str = "") -> str:
 
     note("worst element", result.worst)
     baseline = verdict_at(result.baseline, result.baseline_stage)
-    if result.lost_delegation:
-        note("lost delegation", f"the baseline has {baseline}")
-    elif result.lost_execution:
-        note("lost execution", f"the baseline has {baseline}, and here nothing ran the program")
-    elif not result.expected and not result.lost_quantization:
+    if result.verdict in FAILING and not result.expected and not result.has_change("failing_worse"):
         note("baseline", f"{baseline}, but another: {result.baseline_message}" if result.baseline_message else baseline)
-    if result.lost_quantization:
-        note("lost quantization", f"{quantized_share(result)}, and the baseline has more")
+    for change in result.changes:
+        if change.kind in LOSSES or change.kind == "failing_worse":
+            note(in_a_sentence(WORSE[change.kind]), f"{change.new}, and the baseline has {change.old}")
+    note("record it", result.update_command)
     note("known", result.known)
     note("issue", result.issue)
     note("owner", result.owner)
@@ -127,7 +139,7 @@ def describe(result: Result, traceback: str = "") -> str:
     return "\n".join(lines)
 
 
-def quantized_share(result: Result) -> str:
+def quantized_share(result: Judged) -> str:
     if not result.quantized_ops:
         return "nothing quantized"
     return f"{result.quantized_ops} of {count(result.quantized_ops + (result.float_ops or 0), 'operator')} quantized"

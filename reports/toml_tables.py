@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from .files import refuse_device
 from .record import ReportError
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ def header(name: str) -> re.Pattern[str]:
 
 def read_utf8(path: Path, wanted: str) -> str:
     try:
+        refuse_device(path)
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise ReportError(f"{path}: {error.strerror}. Give {wanted}.") from None

@@ -15,52 +15,32 @@ env:
   FLOW: ${{ inputs.flow }}
 
 jobs:
-  # Chosen once: shards that balanced by different nights would not split alike.
-  baseline:
-    runs-on: ubuntu-latest
-    outputs:
-      key: ${{ steps.find.outputs.cache-matched-key }}
-    steps:
-      - id: find
-        uses: actions/cache/restore@v4
-        with:
-          path: baseline
-          key: baseline-${{ inputs.flow }}-${{ github.run_id }}-${{ github.run_attempt }}
-          restore-keys: baseline-${{ inputs.flow }}-
-          lookup-only: true
-
   shard:
-    needs: baseline
     runs-on: ubuntu-latest
     strategy:
       fail-fast: false
       matrix:
         shard: [1, 2, 3]
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ inputs.python }}
       - run: pip install tox tox-uv
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           name: versions
           path: versions
       - if: startsWith(inputs.flow, 'arm_vgf')
-        uses: mamba-org/setup-micromamba@v2
+        uses: mamba-org/setup-micromamba@v3
       - if: startsWith(inputs.flow, 'arm_vgf')
         run: tox -e vulkan -- --file versions/vulkan.txt
-      - if: needs.baseline.outputs.key
-        uses: actions/cache/restore@v4
-        with:
-          path: baseline
-          key: ${{ needs.baseline.outputs.key }}
-          fail-on-cache-miss: true
+      - run: .github/night.sh fetch "$FLOW"
       - name: Run the shard
         timeout-minutes: 300 # short of the job's limit, so that what finished is still kept
-        run: .github/night.sh shard "$FLOW" ${{ matrix.shard }}/3 --et-tier full -n auto
+        run: .github/night.sh shard "$FLOW" ${{ matrix.shard }}/3 --et-tier full -n logical
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: shard-${{ inputs.flow }}-${{ matrix.shard }}
           path: |
@@ -70,37 +50,34 @@ jobs:
           retention-days: 7
 
   compare:
-    needs: [baseline, shard]
-    if: ${{ !cancelled() && needs.baseline.result == 'success' }}
+    needs: shard
+    if: ${{ !cancelled() }}
+    permissions:
+      contents: write
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ inputs.python }}
       - run: pip install tox tox-uv
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           pattern: shard-${{ inputs.flow }}-*
           path: shards
-      - if: needs.baseline.outputs.key
-        uses: actions/cache/restore@v4
-        with:
-          path: baseline
-          key: ${{ needs.baseline.outputs.key }}
-          fail-on-cache-miss: true
+      - run: .github/night.sh fetch "$FLOW"
       - id: compare
         env:
           ACCEPT: ${{ inputs.accept }}
         run: .github/night.sh compare
+      # A night on another branch is judged against the same baseline, and never replaces it.
+      - if: steps.compare.outputs.advanced && (github.event_name == 'schedule' || github.ref == format('refs/heads/{0}', github.event.repository.default_branch))
+        run: .github/night.sh publish "$FLOW"
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: night-${{ inputs.flow }}
-          path: night
+          path: |
+            night
+            !night/shards
           overwrite: true
-      - if: ${{ !cancelled() && steps.compare.outputs.advanced }}
-        uses: actions/cache/save@v4
-        with:
-          path: baseline
-          key: baseline-${{ inputs.flow }}-${{ github.run_id }}-${{ github.run_attempt }}

@@ -12,7 +12,7 @@ on:
 permissions:
   contents: read
 
-concurrency: nightly
+concurrency: nightly # so that no baseline changes while a night's shards read it
 
 jobs:
   # Chosen once, so that a release during the night cannot make the shards differ.
@@ -21,16 +21,16 @@ jobs:
     outputs:
       python: ${{ steps.python.outputs.python-version }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - id: python
-        uses: actions/setup-python@v5
+        uses: actions/setup-python@v7
         with:
           python-version: "3.11"
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: mamba-org/setup-micromamba@v3
       - run: pip install tox tox-uv
       - run: .github/night.sh versions
       - run: .github/night.sh vulkan-versions
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: versions
           path: versions
@@ -68,6 +68,8 @@ jobs:
           - vulkan
           - vulkan_static_int8_per_channel
           - coreml
+    permissions:
+      contents: write # for the job that stores the baseline
     uses: ./.github/workflows/nightly-flow.yml
     with:
       flow: ${{ matrix.flow }}
@@ -82,12 +84,12 @@ jobs:
       matrix:
         flow: [xnnpack, xnnpack_static_int8_per_channel, arm_tosa_fp, arm_ethos_u55]
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ needs.versions.outputs.python }}
       - run: pip install tox tox-uv
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           name: versions
           path: versions
@@ -96,7 +98,7 @@ jobs:
           FLOW: ${{ matrix.flow }}
         run: .github/night.sh fuzz "$FLOW" "$GITHUB_RUN_ID" --minutes 60 -n 4
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: fuzz-${{ matrix.flow }}
           path: fuzz
@@ -108,18 +110,20 @@ jobs:
     if: ${{ !cancelled() && needs.versions.result == 'success' }}
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ needs.versions.outputs.python }}
       - run: pip install tox tox-uv
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           pattern: shard-*
           path: shards
-      - run: tox -e cli -- merge shards/* --allow-missing --out night
-      - uses: actions/upload-artifact@v4
+      - run: .github/night.sh join
+      - uses: actions/upload-artifact@v7
         with:
           name: night
-          path: night
+          path: |
+            night
+            !night/shards
           overwrite: true

@@ -95,6 +95,7 @@ function details(row) {
     ["Message", block("message")],
     ["Fault", value("fault", row)],
     ["Worst element", value("worst", row)],
+    ["Run by", value("runner", row)],
     ["Not checked", block("unchecked")],
     ["Whose fault", cause?.fault],
     ["etsuite's fault", value("suiteFault", row)],

@@ -69,7 +69,8 @@ function flowsSection(byFlow, view) {
   const legend = el("div", { className: "legend" }, Object.entries(MARKS).map(([name, [, words]]) => el("span", {}, mark(name, ""), words)));
   const ticks = el("div", { className: "ticks" }, ["≤0", "40", "80", "120", "exact"].map((tick) => el("span", {}, tick)));
   const lines = byFlow.map(([flow, rows]) => {
-    const evidence = [...new Set(rows.map((row) => value("evidence", row)))].filter((kind) => kind !== "none");
+    const source = (row) => value("evidence", row) + (value("runner", row) && ` (${value("runner", row)})`);
+    const evidence = [...new Set(rows.filter((row) => value("evidence", row) !== "none").map(source))];
     return el("tr", {},
       cell("", link({ view: "cases", flow }, flow)),
       cell("", marks(rows, view.op)),

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
+
+    from etsuite.reports.record import Direction
 
 Inputs = tuple[Any, ...]
 # Called with the backend's and the float model's flat outputs, one list per sample.
@@ -37,8 +39,14 @@ class Subject:
     dynamic_shapes: Any = None
     calibration: Sequence[Inputs] = ()
     score: Scorer | None = None
+    better: Mapping[str, Direction] = field(default_factory=dict)  # which way each of the score's figures improves
     methods: Sequence[str] = ()
     strict: bool = False  # for a module whose documented export is the strict one
+
+    def __post_init__(self) -> None:
+        for name, direction in self.better.items():
+            if direction not in ("higher", "lower"):
+                raise ValueError(f'better[{name!r}] is {direction!r}. It must be "higher" or "lower".')
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,16 @@
 """The commands that work on stored runs. Each imports what it needs, so that `etsuite --help` stays quick."""
 
+import contextlib
 import enum
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import typer
 
+from etsuite.reports.record import ReportError
 from etsuite.reports.store import Run, gc_paused, load_run, save_run, why_partial
 from etsuite.reports.text import count, printable
 
@@ -15,6 +18,9 @@ _ROWS = 20
 
 Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, with every row.")]
+OnlyFlows = Annotated[
+    list[str] | None, typer.Option("--flow", metavar="NAME[,NAME...]", help="Compare only these flows.")
+]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help=f"Print every row, not the first {_ROWS}.")]
 
 
@@ -34,30 +40,47 @@ class TableName(enum.StrEnum):
 
 
 def register(app: typer.Typer) -> None:
-    for command in (diff, merge, report, expect, history):
-        app.command()(gc_paused()(command))
+    for command in (diff, accept, merge, report, expect, history):
+        app.command()(_within_memory()(gc_paused()(command)))
+
+
+@contextlib.contextmanager
+def _within_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise ReportError("there is too little memory for these runs. Give fewer at a time, or free some.") from None
 
 
 def diff(
-    old: Annotated[Path, typer.Argument(metavar="OLD[:FLOW]", help="The earlier run's folder.")],
+    old: Annotated[Path, typer.Argument(metavar="OLD[:FLOW]", help="The earlier run's folder, or expectations.")],
     new: Annotated[Path, typer.Argument(metavar="NEW[:FLOW]", help="The later run's folder.")],
     verbose: Verbose = False,
     as_json: Json = False,
+    flow: OnlyFlows = None,
 ) -> None:
     """Show what changed between two runs, by cause. Exits 1 if anything regressed, or if a run is partial.
 
-    With RUN:FLOW RUN:FLOW, show two flows side by side. That exits 1 only if a run is partial.
+    With two different flows, as RUN:FLOW RUN:FLOW, show them side by side. That exits 1 only if a run is partial.
     """
-    from etsuite.reports.diff import Diff, diff_runs
+    from etsuite.cli.stored import diff_stored, stored_flow
+    from etsuite.reports.diff import Diff
     from etsuite.reports.side_by_side import SideBySide, side_by_side
 
     (old, old_flow), (new, new_flow) = _folder_and_flow(old), _folder_and_flow(new)
-    if bool(old_flow) != bool(new_flow):
-        raise typer.BadParameter("name a flow for both runs, as RUN:FLOW RUN:FLOW, or for neither")
-    before = _load(old)
-    after = before if new == old else _load(new)
+    if bool(old_flow) != bool(new_flow) or (old_flow and flow):
+        raise typer.BadParameter("name a flow for both runs, as RUN:FLOW RUN:FLOW, or for neither, or use --flow")
+    after = _load(new)
     found: Diff | SideBySide
-    found = side_by_side((before, old_flow), (after, new_flow)) if old_flow else diff_runs(before, after)
+    if not old_flow:
+        found = diff_stored(_load_baseline(old), after, flow or [])
+    else:
+        before = after if new == old else _load(old)
+        old_flow, new_flow = stored_flow(old_flow, before), stored_flow(new_flow, after)
+        if old_flow.casefold() == new_flow.casefold():
+            found = diff_stored(before, after, [new_flow])
+        else:
+            found = side_by_side((before, old_flow), (after, new_flow))
     if as_json:
         _print_json(found.as_dict())
     else:
@@ -65,8 +88,49 @@ def diff(
     raise typer.Exit(int(found.regressed if isinstance(found, Diff) else bool(found.gaps)))
 
 
+def accept(
+    run: Annotated[Path, typer.Argument(help="A run's folder.")],
+    out: Annotated[Path, typer.Option(help="A new folder for the next baseline.")],
+    baseline: Annotated[
+        Path | None, typer.Option(help="The last baseline's folder, or expectations. Default: the flows' own.")
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Accept what regressed. A partial run is still refused.")
+    ] = False,
+    flow: OnlyFlows = None,
+    verbose: Verbose = False,
+    as_json: Json = False,
+) -> None:
+    """Judge a run as diff does, and if nothing regressed, write the next baseline. Exits 1 if it writes none.
+
+    A case that the run did not check keeps its old result, and a figure that slipped a little keeps its old value.
+    """
+    from etsuite.cli.stored import diff_stored
+    from etsuite.reports.accept import next_baseline
+
+    old = _load_baseline(baseline, lean=False) if baseline else None
+    found = diff_stored(old, _load(run, lean=False), flow or [])
+    can_be_forced = not why_partial(found.run) and not found.changes["suite_fault"]
+    accepted = can_be_forced and (force or not found.regressed)
+    if accepted:
+        save_run(next_baseline(old if isinstance(old, Run) else None, found, out))
+    if as_json:
+        _print_json(found.as_dict() | {"accepted": accepted})
+    else:
+        typer.echo(found.terminal(_width(), None if verbose else _ROWS))
+        if accepted:
+            typer.echo(printable(f"Accepted. The next baseline is in {out}"))
+        elif can_be_forced:
+            typer.echo("Not accepted. If these changes are meant, add --force.")
+        else:
+            typer.echo("Not accepted. A partial run, or one in which etsuite itself failed, never is.")
+    raise typer.Exit(0 if accepted else 1)
+
+
 def _folder_and_flow(given: Path) -> tuple[Path, str]:
     """Both may hold a colon, so the folder is the longest start that exists."""
+    if given.exists():
+        return given, ""
     parts = str(given).split(":")
     splits = ((Path(":".join(parts[:at])), ":".join(parts[at:])) for at in range(len(parts), 0, -1))
     return next((split for split in splits if split[0].is_dir()), (Path(parts[0]), ":".join(parts[1:])))
@@ -109,7 +173,9 @@ def report(
         Format | None, typer.Option(help="Default: by the suffix of --out, or text for the terminal.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The file to write. Default: standard output.")] = None,
-    baseline: Annotated[Path | None, typer.Option(help="An earlier run's folder: adds the diff against it.")] = None,
+    baseline: Annotated[
+        Path | None, typer.Option(help="An earlier run's folder, or expectations: adds the diff against it.")
+    ] = None,
     table: Annotated[TableName | None, typer.Option(help="Only this table. `support` is one to publish.")] = None,
     max_bytes: Annotated[int | None, typer.Option(min=1000, help="Shorten Markdown's tables to fit this size.")] = None,
     check: Annotated[
@@ -119,8 +185,8 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Show a run, or write it as one offline HTML page, as Markdown or as CSV."""
+    from etsuite.cli.stored import diff_stored
     from etsuite.reports import documents
-    from etsuite.reports.diff import diff_runs
     from etsuite.reports.files import refuse_run_file, replace_file, writing
 
     if as_json and format:
@@ -138,7 +204,7 @@ def report(
         refuse_run_file(out)
 
     loaded = _load(run)
-    found = diff_runs(_load(baseline), loaded) if baseline else None
+    found = diff_stored(_load_baseline(baseline), loaded) if baseline else None
     if kind == "html":
         from etsuite.reports.page import render_html
 
@@ -161,7 +227,9 @@ def report(
         typer.echo(text, nl=False)
     if check:
         problems = [f"the run {reason}" for reason in why_partial(loaded)]
-        if unexpected := sum(result.fails_run and result.verdict != "not_run" for result in loaded.results):
+        problems += found.gaps if found else loaded.info.gaps
+        results = found.judged if found else loaded.results
+        if unexpected := sum(result.fails_run and result.verdict != "not_run" for result in results):
             problems.append(f"the run holds {count(unexpected, 'unexpected result')}")
         for problem in problems:
             typer.echo(f"check failed: {problem}", err=True)
@@ -175,16 +243,20 @@ def expect(
         bool, typer.Option("--prune", help="Drop cases that no longer exist, where the runs can show that.")
     ] = False,
     as_json: Json = False,
+    figures: Annotated[
+        bool, typer.Option(help="Record SNR, size, metrics and evidence. Wrong numbers get their SNR either way.")
+    ] = True,
 ) -> None:
     """Write or update expectations from runs. Keeps your comments and reasons."""
     from etsuite.reports.expect import record_expectations
     from etsuite.reports.faults import load_catalogue
     from etsuite.reports.layout import Table
+    from etsuite.reports.thresholds import load_thresholds
 
     catalogue, loaded = load_catalogue(), [_load(folder, lean=False) for folder in runs]
     for result in (result for run in loaded for result in run.results):
         catalogue.label(result)  # which may have grown since the run
-    updates = record_expectations(loaded, out, prune)
+    updates = record_expectations(loaded, out, prune, figures=figures, thresholds=load_thresholds(Path.cwd()))
     files = Table(
         ["file", "added", "changed", "unchanged", "pruned"],
         [[str(update.path), update.added, update.changed, update.unchanged, update.pruned] for update in updates],
@@ -229,6 +301,15 @@ def _load(folder: Path, lean: bool = True) -> Run:
     run = load_run(folder, lean=lean)
     _warn(run.warnings)
     return run
+
+
+def _load_baseline(path: Path, lean: bool = True) -> Run | Path:
+    """Load a run. Expectations stay a path, since which of them hold depends on the run that they meet."""
+    from etsuite.reports.baseline import holds_a_run
+
+    if path.exists() and not holds_a_run(path):
+        return path
+    return _load(path, lean)
 
 
 def _warn(warnings: list[str]) -> None:

@@ -19,6 +19,7 @@ class Finding:
     worst: str = ""
     output: int | None = None
     in_quantized_graph: bool = False  # that graph has the same fault, before any backend sees it
+    unequal_elements: int | None = None  # of those that have no bound: integers, indices, NaN and infinities
 
     @property
     def rank(self) -> tuple[int, float]:
@@ -39,7 +40,8 @@ def wrong_elements(actual: torch.Tensor, expected: torch.Tensor, wrong: torch.Te
         return Finding(ratio=0.0)
     message = f"{what} differ in {int(wrong.sum())} of {wrong.numel()} elements"
     errors = (actual.double() - expected.double()).abs().nan_to_num(math.inf)
-    return Finding("mismatch", message, worst=element(actual, expected, torch.where(wrong, errors, -1.0)))
+    worst = element(actual, expected, torch.where(wrong, errors, -1.0))
+    return Finding("mismatch", message, worst=worst, unequal_elements=int(wrong.sum()))
 
 
 def special_values(actual: torch.Tensor, expected: torch.Tensor) -> Finding:

@@ -55,6 +55,7 @@ def report_execution(trial: Trial) -> None:
 
 def report_finding(result: Result, finding: Finding) -> None:
     result.bound_ratio, result.worst = finding.ratio, finding.worst
+    result.unequal_elements = finding.unequal_elements
     result.output = None if finding.verdict == "pass" else finding.output
 
 

@@ -155,10 +155,9 @@ class Executor:
             result.message = f"the test was skipped: {excinfo.value}"
         else:
             result.message = excinfo.exconly()
-        result = self._shared.baseline.apply(result)
         if hasattr(report, "wasxfail"):
-            result.expected, result.known = True, report.wasxfail or "marked xfail"
-        return self._record(item, result)
+            result.marked = report.wasxfail or "marked xfail"
+        return self._record(item, self._shared.baseline.apply(result))
 
     def _keep_error(self, error: BaseException) -> None:
         """Pass managers wrap an exception. The innermost has the frame that raised it."""
@@ -169,11 +168,9 @@ class Executor:
             self._error = next(link for link in reversed(chain) if link.__traceback__)
 
     def _apply_expectations(self, item: pytest.Item, result: Result) -> Result:
-        result = self._shared.baseline.apply(result)
-        can_be_excused = result.verdict in FAILING and not result.expected and not result.suite_fault
-        if can_be_excused and not self._config.option.runxfail and (mark := evaluate_xfail_marks(item)):
-            result.expected, result.known = True, mark.reason or "marked xfail"
-        return result
+        if result.verdict in FAILING and not self._config.option.runxfail and (mark := evaluate_xfail_marks(item)):
+            result.marked = mark.reason or "marked xfail"
+        return self._shared.baseline.apply(result)
 
     def _record(self, item: pytest.Item, result: Result, reached: "Reached | None" = None) -> Result:
         result.command = self._command(item)

@@ -23,7 +23,7 @@ def explain_command(target: str, flow: str, seed: int) -> str:
 
 
 def can_be_explained(result: Result) -> bool:
-    went_wrong = result.verdict in FAILING or bool(result.losses)
+    went_wrong = result.verdict in FAILING or result.has_change("delegation_lost", "quantization_lost", "snr_down")
     return went_wrong and not (result.verdict == "invalid" or result.suite_fault or result.lost_execution)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from etsuite.reports.expectations import Baseline
+from etsuite.reports.baseline import Baseline
 from etsuite.reports.record import Result
 
 if TYPE_CHECKING:

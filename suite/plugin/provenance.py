@@ -24,6 +24,7 @@ def new_run(command: str, seed: int, flows: Sequence[TestFlow]) -> RunInfo:
         host=host(),
         backend_tools=backend_tools(flows),
         non_delegating=[flow.name for flow in flows if not flow.is_delegated],
+        expectations={flow.name: os.path.abspath(flow.expectations) for flow in flows if flow.expectations},
     )
 
 

@@ -20,7 +20,8 @@ from etsuite.plugin.messages import Finished, Key, Message, Plan, Refusal, Share
 from etsuite.plugin.options import runs_tests
 from etsuite.plugin.run_folder import RunFolder
 from etsuite.plugin.versions import version_notes
-from etsuite.reports.expectations import Baseline, load_baseline
+from etsuite.reports.baseline import Baseline, load_baseline
+from etsuite.reports.baseline_choice import choose_baseline
 from etsuite.reports.files import PAGE_FILE
 from etsuite.reports.record import ReportError, Result
 from etsuite.reports.store import Run, RunWriter, load_run
@@ -39,11 +40,12 @@ _PDB_HINT = "--pdb cannot enter a worker. To stop in the backend, add --et-in-pr
 
 
 def baseline_for(choice: str | None, flows: Sequence[TestFlow]) -> Baseline:
+    """Load what `--et-baseline` names, or else the flows' own expectations."""
+    if choice is not None and choice.lower() == "none":
+        return Baseline()
     version = importlib.metadata.version("executorch")
-    if choice is None:
-        paths = list(dict.fromkeys(Path(flow.expectations) for flow in flows if flow.expectations))
-        return load_baseline(paths, version)
-    return Baseline() if choice.lower() == "none" else load_baseline([Path(choice)], version, given_by_user=True)
+    given = None if choice is None else load_baseline([Path(choice)], version, given_by_user=True)
+    return choose_baseline(given, (Path(flow.expectations) for flow in flows if flow.expectations), version)
 
 
 class Recorder:
@@ -65,6 +67,7 @@ class Recorder:
         self.shared = Shared(baseline_for(option.et_baseline, flows))
         if option.et_changed is not None:
             self._load_recording(option.et_changed)
+        self.shared.baseline.seed = option.et_seed
         if option.et_durations:
             earlier = load_run(Path(option.et_durations), lean=True).results
             self.shared.shard_durations = {r.key: r.seconds for r in earlier if r.verdict != "not_run"}
@@ -73,6 +76,7 @@ class Recorder:
         if self._folder:
             writer = self._folder.writer
             self.shared.folder, self.shared.selection = str(writer.folder), writer.info.selection
+            self.shared.baseline.folder = str(writer.folder)
             self.shared.finished = {result.key: result for result in writer.results}
         if getattr(option, "maxschedchunk", 0) is None:
             option.maxschedchunk = 2  # cases differ too much in length to be handed out by the hundred
@@ -82,9 +86,7 @@ class Recorder:
 
         self.shared.recording = Recording.load(Path(folder), [flow.name for flow in self._flows])
         if self._config.option.et_baseline is None:
-            # A case that the run did not hold is still held against its flow's expectations.
-            shipped, self.shared.baseline = self.shared.baseline, baseline_for(os.path.abspath(folder), self._flows)
-            self.shared.baseline.fallback = shipped
+            self.shared.baseline = baseline_for(os.path.abspath(folder), self._flows)
 
     def receive(self, message: Message) -> None:
         with self._lock:
@@ -197,6 +199,9 @@ class Recorder:
             for flow, case in sorted(self._running_tests):  # each may have had more calls to make
                 unreached = call_id(case, len(_stored_calls(writer, (flow, case))) + 1)
                 writer.add(Result(case=unreached, flow=flow, verdict="not_run", message="the test was cut short"))
+            if not self.shared.recording:  # --et-changed says itself what it leaves unchecked
+                so_far = Run(writer.folder, writer.info, writer.results)
+                writer.info.gaps = self.shared.baseline.gaps(so_far, [flow.name for flow in self._flows])
             self._run = writer.finish(interrupted=from_outside or self._collection_failed)
         from etsuite.reports.page import write_reports
 
@@ -204,7 +209,7 @@ class Recorder:
         self._remember_durations(self._run)
 
     def _exit_status(self, status: int) -> int:
-        """0 says that all that was planned has run, and is stored."""
+        """0 says that all that was planned has run, that something was checked, and that it is stored."""
         if self._refusal:
             return pytest.ExitCode.USAGE_ERROR
         if (
@@ -219,7 +224,13 @@ class Recorder:
             return status
         if self._write_error or not self._run or not self._run.info.complete:
             return pytest.ExitCode.INTERRUPTED
-        return pytest.ExitCode.TESTS_FAILED if any(result.fails_run for result in self._run.results) else status
+        results, info = self._run.results, self._run.info
+        if info.gaps or any(result.fails_run for result in results):
+            return pytest.ExitCode.TESTS_FAILED
+        is_one_of_several = info.shard is not None and info.shard[1] > 1
+        if not is_one_of_several and not any(result.conclusive for result in results):
+            return pytest.ExitCode.NO_TESTS_COLLECTED
+        return status
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._run:

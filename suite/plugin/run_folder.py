@@ -13,6 +13,7 @@ from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import UsageError
 from etsuite.plugin import provenance
 from etsuite.reports.files import locked
+from etsuite.reports.merge import are_alike
 from etsuite.reports.store import INFO_FILE, RESULTS_FILE, RunWriter, load_info, writing
 
 _RUNS = "etsuite-runs"
@@ -48,7 +49,7 @@ class RunFolder:
         then = {"--et-seed": info.seed, "--et-shard": info.shard, **info.packages}
         now = {"--et-seed": option.et_seed, "--et-shard": option.et_shard, **provenance.packages(self._flows)}
         for name, value in then.items():
-            if now.get(name, value) != value:
+            if not are_alike(name, str(now.get(name, value)), str(value)):
                 raise UsageError(
                     f"cannot resume {folder}: {name} was {value} and is {now[name]}. It ran: {info.command}"
                 )

@@ -80,9 +80,8 @@ class Pool:
         listener: Listener | None = None,
     ) -> Result:
         """The listener hears from each of the runs."""
-        first = apply_known_failures(job.flow, apply_baseline(self.run_once(job, listener=listener)))
-        # A runner that is missing here is still missing in a second run.
-        if not first.fails_run or first.lost_execution or not self._settings.rerun:
+        first = apply_baseline(apply_known_failures(job.flow, self.run_once(job, listener=listener)))
+        if not first.is_in_doubt or not self._settings.rerun:
             return first
         allowance = 0.0 if first.verdict == "timeout" or self._settings.stock else _STOCK_ALLOWANCE
         second = self.run_once(job, stock=True, fresh=True, allowance=allowance, listener=listener)
@@ -107,9 +106,9 @@ class Pool:
 
 def apply_known_failures(flow: TestFlow, result: Result) -> Result:
     reason = next((why for text, why in flow.known_failures.items() if text in result.case), None)
-    if reason is None or result.expected or result.suite_fault or result.verdict not in FAILING:
+    if reason is None or result.suite_fault or result.verdict not in FAILING:
         return result
-    return msgspec.structs.replace(result, expected=True, known=reason)
+    return msgspec.structs.replace(result, expected=True, known=reason, marked=reason)
 
 
 def _outcome(result: Result) -> str:

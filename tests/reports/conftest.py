@@ -1,11 +1,16 @@
+import contextlib
 import itertools
+import os
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
 from etsuite.cli import triage
-from etsuite.reports.record import FAILING, Result, RunInfo
+from etsuite.reports.record import FAILING, ReportError, Result, RunInfo
 from etsuite.reports.store import RunWriter
 
 
@@ -54,6 +59,61 @@ def cli():
     app = typer.Typer()
     triage.register(app)
     return lambda *args: CliRunner().invoke(app, [str(arg) for arg in args], catch_exceptions=False)
+
+
+class Runner:
+    """A fresh machine with a checkout, as each job of the nightly workflow gets.
+
+    The script's `etsuite` hands its arguments to this process, which saves starting Python four times a night.
+    """
+
+    STAND_IN = '#!/bin/bash\n(IFS=$\'\\t\'; echo "$*") >&"$REQUESTS"\nread -r status\nexit "$status"\n'
+
+    def __init__(self, folder, origin, cli):
+        self.folder, self._cli = folder, cli
+        shutil.copytree(Path(__file__).parents[2] / ".github", folder / ".github")
+        (folder / "etsuite").write_text(self.STAND_IN)
+        (folder / "etsuite").chmod(0o755)
+        subprocess.run(["git", "init", "-q", folder], check=True)
+        subprocess.run(["git", "-C", folder, "remote", "add", "origin", origin], check=True)
+
+    def step(self, *args, **env):
+        """Runs night.sh. The output is that of its `etsuite` commands."""
+        reading, writing = os.pipe()
+        files = {"ETSUITE": "etsuite", "GITHUB_OUTPUT": "output", "GITHUB_STEP_SUMMARY": "step.md"}
+        env = {**os.environ, **{name: str(self.folder / file) for name, file in files.items()}, **env}
+        command, output = [self.folder / ".github/night.sh", *args], ""
+        options = {"cwd": self.folder, "env": env | {"REQUESTS": str(writing)}, "pass_fds": [writing]}
+        with (
+            subprocess.Popen(command, stdin=subprocess.PIPE, text=True, **options) as script,
+            open(reading) as requests,
+        ):
+            os.close(writing)
+            for request in requests:
+                status, printed = self._etsuite(request.rstrip("\n").split("\t"))
+                output += printed
+                print(status, file=script.stdin, flush=True)
+        return subprocess.CompletedProcess(args, script.returncode, output)
+
+    def _etsuite(self, args):
+        with contextlib.chdir(self.folder):
+            try:
+                done = self._cli(*args)
+            except ReportError as error:
+                return 4, str(error)
+        return done.exit_code, done.output
+
+
+@pytest.fixture
+def origin(tmp_path):
+    subprocess.run(["git", "init", "-q", "--bare", tmp_path / "origin"], check=True)
+    return tmp_path / "origin"
+
+
+@pytest.fixture
+def runner(tmp_path, origin, cli):
+    numbers = itertools.count()
+    return lambda: Runner(tmp_path / f"runner{next(numbers)}", origin, cli)
 
 
 @pytest.fixture

@@ -4,10 +4,11 @@ import itertools
 
 import pytest
 
+from etsuite.cli.stored import diff_stored
+from etsuite.reports.baseline import load_baseline
+from etsuite.reports.changes import WORSE
 from etsuite.reports.comparison import Outcome, agree, compare
-from etsuite.reports.diff import REGRESSIONS, diff_runs
 from etsuite.reports.expect import record_expectations
-from etsuite.reports.expectations import load_baseline
 from etsuite.reports.history import read_history
 from etsuite.reports.record import FAILING
 
@@ -60,7 +61,7 @@ def test_two_runs_of_a_case_agree_only_on_the_same_outcome():
 
 
 def test_diff(runs):
-    found = {change.result.case: kind for kind, changes in diff_runs(*runs).changes.items() for change in changes}
+    found = {change.result.case: kind for kind, changes in diff_stored(*runs).changes.items() for change in changes}
     assert found == {case: kind for case, (_, _, kind) in PAIRS.items() if kind != "same"}
 
 
@@ -71,7 +72,9 @@ def test_a_baseline(runs, tmp_path, as_file, given_by_user):
     record_expectations([old], tmp_path / "known.toml")
     baseline = load_baseline([tmp_path / "known.toml" if as_file else old.folder], "1.6.0", given_by_user=given_by_user)
     judged = list(map(baseline.apply, new.results))
-    red = pairs(*REGRESSIONS) - (set() if given_by_user else pairs("not_executed"))
+    red = pairs(*WORSE) - (set() if given_by_user else pairs("not_executed"))
+    if as_file and given_by_user:  # it must not go on listing a failure that is gone
+        red |= {case for case in pairs("fixed", "now_unsupported") if not case.startswith("flaky")}
     assert {result.case for result in judged if result.fails_run} == red
     assert {result.case for result in judged if result.fixed} == pairs("fixed")
     assert {result.case for result in judged if result.lost_delegation} == pairs("delegation_lost")

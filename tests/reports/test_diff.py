@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from etsuite.reports.diff import diff_runs
+from etsuite.cli.stored import diff_stored
 
 FOUR_TAKEN = {"delegated_ops": {"add": 4}}
 
@@ -18,7 +18,7 @@ FOUR_TAKEN = {"delegated_ops": {"add": 4}}
         (("error", {}), ("error", {"stage": "run"}), "failing_differently", True),
         (("error", {"message": "rank 5"}), ("error", {"message": "no memory"}), "failing_differently", True),
         (("error", {"message": "at 0x1f"}), ("error", {"message": "at 0x2e"}), None, False),
-        (("mismatch", {"snr_db": 9}), ("mismatch", {"snr_db": 1}), None, False),
+        (("mismatch", {"snr_db": 9}), ("mismatch", {"snr_db": 1}), "failing_worse", True),
         (("mismatch", {}), ("lowered", {}), "not_executed", True),
         (("error", {}), ("lowered", {}), "fixed", False),
         (("pass", {}), ("not_run", {}), "not_run", True),
@@ -30,7 +30,7 @@ FOUR_TAKEN = {"delegated_ops": {"add": 4}}
         (("pass", {}), ("pass", {"credited": [], "credited_in_float": ["a"]}), None, False),
         (None, ("pass", {}), "added", False),
         (None, ("error", {}), "newly_failing", True),
-        (None, ("error", {"expected": True}), "added", False),
+        (None, ("error", {"marked": "xfail"}), "marked", False),
         (("pass", {}), None, "missing", False),
         (("pass", {}), ("fallback", {}), "delegation_lost", True),
         (("fallback", {}), ("pass", {}), "delegation_gained", False),
@@ -44,18 +44,18 @@ FOUR_TAKEN = {"delegated_ops": {"add": 4}}
         (("pass", {"pte_bytes": 1000}), ("pass", {"pte_bytes": 1128}), None, False),
         (("pass", {"metrics": {"vela_cycles": 100}}), ("pass", {"metrics": {"vela_cycles": 120}}), "cycles_up", True),
         (("pass", {"metrics": {"dsp_cycles": 100}}), ("pass", {"metrics": {"dsp_cycles": 120}}), "cycles_up", True),
-        (("pass", {"metrics": {"top1": 50}}), ("pass", {"metrics": {"top1": 90}}), None, False),
+        (("pass", {"metrics": {"top1": 50}}), ("pass", {"metrics": {"top1": 90}}), "score_moved", True),
     ],
 )
 def test_each_change_has_one_kind(result, store, old, new, kind, regressed):
     sides = ([result("a", side[0], **side[1])] if side else [] for side in (old, new))
-    diff = diff_runs(*(store([*results, result("steady")]) for results in sides))
+    diff = diff_stored(*(store([*results, result("steady")]) for results in sides))
     assert [name for name, changes in diff.changes.items() if changes] == ([kind] if kind else [])
     assert diff.regressed is regressed
 
 
 def test_another_seed_moves_snr_further_before_it_counts(result, store):
-    assert not diff_runs(store([result("a", snr_db=40)]), store([result("a", snr_db=35)], seed=1)).regressed
+    assert not diff_stored(store([result("a", snr_db=40)]), store([result("a", snr_db=35)], seed=1)).regressed
 
 
 def test_the_command_opens_with_the_setup_then_the_causes(result, store, cli):
@@ -78,9 +78,9 @@ def test_a_fix_exits_0_and_prints_json(result, store, cli):
 
 def test_a_case_known_to_be_flaky_neither_regresses_nor_is_fixed(result, store):
     known = {"expected": True, "baseline": "flaky"}
-    old = store([result("a", "crash", **known), result("b"), result("c", "crash", **known)])
+    old = store([result("a", "crash", **known), result("b", **known), result("c", "crash", **known)])
     new = store([result("a", "mismatch", **known), result("b", "crash", **known), result("c")])
-    assert diff_runs(old, new).conclusion == "Nothing regressed."
+    assert diff_stored(old, new).conclusion == "Nothing regressed."
 
 
 def test_only_the_packages_that_matter_are_listed_unless_verbose(result, store, cli):

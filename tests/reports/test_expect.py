@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from etsuite.reports.baseline import load_baseline
 from etsuite.reports.expect import record_expectations
-from etsuite.reports.expectations import load_baseline
 from etsuite.reports.record import ReportError, Result, RunInfo
 from etsuite.reports.store import Run
 
@@ -20,6 +20,7 @@ BY_HAND = """\
 flow = "npu"
 verdict = "Mismatch"  # by 3%
 stage = "compare"
+evidence = "runtime"
 reason = "The tanh approximation is ignored"
 executorch = ["1.5.1"]
 cases = [

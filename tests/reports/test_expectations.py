@@ -1,6 +1,6 @@
 import pytest
 
-from etsuite.reports.expectations import load_baseline
+from etsuite.reports.baseline import load_baseline
 from etsuite.reports.record import Culprit, ReportError
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from etsuite.reports.baseline import load_baseline
 from etsuite.reports.causes import whose_fault
-from etsuite.reports.expectations import load_baseline
 from etsuite.reports.record import FORMAT_VERSION
 from etsuite.reports.store import RunWriter, load_info, load_run
 

@@ -5,8 +5,8 @@ import json
 import msgspec
 import pytest
 
+from etsuite.reports.baseline import load_baseline
 from etsuite.reports.expect import record_expectations
-from etsuite.reports.expectations import load_baseline
 from etsuite.reports.record import RunInfo
 from etsuite.reports.store import RunWriter
 

@@ -7,8 +7,8 @@ import resource
 import pytest
 
 from etsuite.reports import store as store_module
+from etsuite.reports.baseline import load_baseline
 from etsuite.reports.expect import record_expectations
-from etsuite.reports.expectations import load_baseline
 from etsuite.reports.record import ReportError, RunInfo
 from etsuite.reports.store import RunWriter, load_run
 from etsuite.reports.tables import write_tables

@@ -5,11 +5,11 @@ import tomllib
 
 import pytest
 
+from etsuite.cli.stored import diff_stored
 from etsuite.reports import tables
-from etsuite.reports.diff import diff_runs
+from etsuite.reports.baseline import load_baseline
 from etsuite.reports.documents import support_table
 from etsuite.reports.expect import record_expectations
-from etsuite.reports.expectations import load_baseline
 from etsuite.reports.history import read_history
 from etsuite.reports.record import ReportError
 
@@ -88,7 +88,7 @@ def test_passes_in_float_are_counted_and_marked_apart(result, store, cli):
 @pytest.mark.parametrize("verdict", ["pass", "lowered"])
 def test_lost_quantization_is_a_regression_everywhere(result, store, cli, file, verdict, old, new, lost):
     before, after = (store([result("a", verdict, **counts(*side))]) for side in (old, new))
-    diff = diff_runs(before, after)
+    diff = diff_stored(before, after)
     assert (diff.regressed, bool(diff.changes["quantization_lost"])) == (lost, lost)
     record_expectations([before], file)
     for path in (before.folder, file):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from etsuite.reports import tables
+from etsuite.reports.changes import Change
 from etsuite.reports.documents import support_table
 from etsuite.reports.layout import Table
 from etsuite.reports.record import Culprit
@@ -76,8 +77,8 @@ def test_the_summary_leads_with_new_causes(result, store):
         [
             result("a", "error", message="old trouble", expected=True),
             result("b", "error", message="new trouble", command="pytest -k b"),
-            result("c", "fallback", baseline="pass"),
-            result("d", baseline="crash"),
+            result("c", "fallback", changes=[Change("delegation_lost", "pass", "fallback")]),
+            result("d", changes=[Change("fixed", "crash at run", "pass")]),
             result("e", suite_fault=True),
         ]
     )
@@ -90,7 +91,8 @@ def test_the_summary_leads_with_new_causes(result, store):
 
 def test_a_green_run_is_short_and_leaves_the_tables_to_verbose(result, store):
     known = [result(f"old{n}[a]", "error", message=f"trouble {'x' * n}", expected=True) for n in range(30)]
-    rest = [result(f"op{n}[a]", snr_db=n, unchecked=[f"No size {n}."], baseline="error") for n in range(50)]
+    fixed = [Change("fixed", "error at lower", "pass")]
+    rest = [result(f"op{n}[a]", snr_db=n, unchecked=[f"No size {n}."], changes=fixed) for n in range(50)]
     brief, whole = (tables.terminal_summary(store(known + rest), 80, verbose) for verbose in (False, True))
     assert len(brief.splitlines()) < 15 and "50 pass, 30 known to fail" in brief
     assert ("op49" in brief, "op49" in whole) == (False, True)

@@ -63,6 +63,7 @@ def compare_with(trial: Trial, oracle: Oracle) -> None:
         proves_nothing = right and ZERO_OUTPUT not in trial.case.tags and oracle.zeros_would_pass()
         reporting.report_judgement(trial.result, judgement)
     if trial.subject.score and judgement.figures:
+        trial.result.better.update(trial.subject.better)
         try:
             trial.result.metrics.update(trial.subject.score(outputs, reference.native))
         except Exception as error:

@@ -1,0 +1,32 @@
+"""Make the next baseline from the last one and a run that was accepted."""
+
+from pathlib import Path
+
+import msgspec
+
+from .diff import Diff
+from .record import Result
+from .store import Run
+
+
+def next_baseline(old: Run | None, diff: Diff, out: Path) -> Run:
+    """Return the run's results, and the old ones of the cases that it did not check. It is not yet stored."""
+    results: dict[tuple[str, str], Result] = {}
+    if old:
+        for result in old.results:
+            if result.conclusive:
+                seed = old.info.seed if result.seed is None else result.seed
+                results[result.flow.casefold(), result.case] = msgspec.structs.replace(result, seed=seed)
+    for result in diff.judged:
+        key = result.flow.casefold(), result.case
+        # A failure that was excused, and not accepted, must not become the bar for later nights.
+        excused = key in results and result.has_change("other_processor", "marked")
+        if result.conclusive and not excused:
+            results[key] = result
+
+    ordered = [results[key] for key in sorted(results)]
+    plan: dict[str, list[str]] = {}
+    for result in ordered:
+        plan.setdefault(result.flow, []).append(result.case)
+    info = msgspec.structs.replace(diff.run.info, plan=plan, selection="", warnings=[], gaps=[])
+    return Run(out, info, ordered)
