@@ -13,15 +13,15 @@ from .causes import group_causes
 from .comparison import VerdictChange, agree, compare
 from .entries import Details, Entry, outcome, release
 from .expectations_file import ExpectationsFile
-from .figures import WORST_DB, figures_of, how_wrong, is_garbage, settle
-from .gate import earliest_stage, is_too_early
+from .figures import is_garbage
 from .pruning import Pruning
-from .record import FAILING, STAGES, Figures, ReportError, Result
-from .signatures import WRONG_VALUES, fingerprint, has_message
+from .record import FAILING, ReportError, Result
+from .recorded import Policy, combine
+from .signatures import has_message
 from .store import INFO_FILE, Run
-from .text import count, verdict_at
+from .text import count
 from .thresholds import Thresholds
-from .verdicts import TAKEN, WRONG_NUMBERS
+from .verdicts import WRONG_NUMBERS
 
 _NEEDS_NO_REASON = ("pass", "lowered", "fallback")
 
@@ -39,52 +39,6 @@ class Update:
     removed: list[Entry] = field(default_factory=list)  # none of their cases is so any more
     unmatched: list[Entry] = field(default_factory=list)  # the runs hold none of their cases
     not_pruned: list[str] = field(default_factory=list)  # why pruning was asked for and not done
-
-
-@dataclass(frozen=True)
-class _Policy:
-    """What is recorded of a result."""
-
-    all_figures: bool
-    thresholds: Thresholds
-
-    def details(self, result: Result, entry: Entry | None = None) -> Details:
-        """`entry` is one that lists the result already, and whose own words for it stay."""
-        if entry and entry.verdict == "flaky":
-            says_more = not entry.earliest_stage or is_too_early(entry.earliest_stage, result.stage)
-            if result.verdict in FAILING and says_more:
-                return entry.details._replace(earliest_stage=earliest_stage(result.stage))
-            return entry.details
-        if result.verdict == "flaky":
-            return Details(earliest_stage=earliest_stage(result.stage))
-        details = Details()
-        if self.all_figures and result.evidence != "none" and result.verdict != "fallback":
-            details = Details(evidence=result.evidence)
-        if result.verdict in WRONG_NUMBERS or (self.all_figures and result.verdict == "pass"):
-            details = details._replace(processor=result.processor)
-        if result.verdict in FAILING:
-            message = entry.message if entry and entry.message else fingerprint(result)
-            if is_garbage(result.snr_db) and message.startswith(WRONG_VALUES):
-                message = WRONG_VALUES
-            return details._replace(message=message)
-        if result.verdict not in TAKEN or result.quantized_ops is None:
-            return details
-        # With nothing quantized there is nothing to lose, so all such cases share an entry.
-        in_float = result.float_ops if result.quantized_ops else None
-        return details._replace(quantized_ops=result.quantized_ops, float_ops=in_float, processor=result.processor)
-
-    def figures(self, result: Result, held: Figures | None) -> Figures | None:
-        """`held` is what the file has. It stays unless the result is better, or has moved past a threshold."""
-        new = result.best or figures_of(result, 0)
-        if not self.all_figures and result.verdict not in WRONG_NUMBERS:
-            return None
-        if result.verdict in WRONG_NUMBERS and is_garbage(new.snr_db):
-            new = msgspec.structs.replace(new, bound_ratio=None, unequal_elements=None)
-        if held:
-            new = settle(held, new, result.better, self.thresholds)
-        if not self.all_figures:
-            new = how_wrong(new)
-        return None if new == Figures(seeds=new.seeds) else new
 
 
 def record_expectations(
@@ -111,14 +65,14 @@ def record_expectations(
         for result in run.results:
             seed = run.info.seed if result.seed is None else result.seed
             seen[version][result.key].append(msgspec.structs.replace(result, seed=seed, best=None))
-    found = {version: {key: _combine(results) for key, results in held.items()} for version, held in seen.items()}
+    found = {version: {key: combine(results) for key, results in held.items()} for version, held in seen.items()}
 
     flows_of = defaultdict(set)
     for flow in sorted({flow for held in found.values() for flow, _ in held}):
         flows_of[_file_of(flow, out)].add(flow)
 
     files = [ExpectationsFile(path) for path in flows_of]  # a malformed file stops us before any is written
-    policy = _Policy(figures, thresholds or Thresholds())
+    policy = Policy(figures, thresholds or Thresholds())
     return [_update(file, flows_of[file.path], found, runs_on if prune else {}, policy) for file in files]
 
 
@@ -129,59 +83,12 @@ def _file_of(flow: str, out: Path) -> Path:
     return next((path for path in sorted(out.glob("*.toml")) if path.name.casefold() == name.casefold()), out / name)
 
 
-def _combine(results: list[Result]) -> Result:
-    """What several runs say of one case. Where none of them fails, the last counts."""
-    kept = [result for result in results if result.conclusive]
-    if not kept:
-        return results[-1]
-    failures = [result for result in kept if result.verdict in FAILING]
-    # A run that could only lower the case does not contradict one that executed it.
-    kept = [new for new in kept if all(compare(old, new) is not VerdictChange.NOT_EXECUTED for old in kept)]
-    if not failures:
-        return kept[-1]
-    last = kept[-1]
-    if all(agree(last, result) for result in kept) and last.verdict != "flaky":
-        kinds = set(map(fingerprint, kept))
-        if all(kind.startswith(WRONG_VALUES) for kind in kinds):
-            return _worst(kept)
-        # Damaged memory ends a process in many ways.
-        if len(kinds) == 1 or last.verdict not in ("crash", *WRONG_NUMBERS):
-            return last
-    outcomes = sorted({verdict_at(*outcome(result.verdict, result.stage)) for result in kept})
-    first = min(failures, key=lambda result: STAGES.index(earliest_stage(result.stage)))
-    return msgspec.structs.replace(first, verdict="flaky", message=f"from run to run: {', '.join(outcomes)}")
-
-
-def _worst(results: list[Result]) -> Result:
-    """Combine wrong numbers of one case. Those that differ with the same program and inputs are garbage."""
-    last = results[-1]
-    by_input = defaultdict(list)
-    for result in results:
-        by_input[result.seed, result.pte_sha256].append(result.snr_db or 0.0)
-    unsteady = any(max(snrs) - min(snrs) > Thresholds().snr_db for snrs in by_input.values())
-    if unsteady or len(set(map(fingerprint, results))) > 1:
-        return msgspec.structs.replace(last, snr_db=WORST_DB)
-    all_figures = [figures_of(result, 0) for result in results]
-    seeds = tuple(sorted({seed for figures in all_figures for seed in figures.seeds}))
-    if len(seeds) == 1:
-        return last
-    snr_db = min((figures.snr_db for figures in all_figures if figures.snr_db is not None), default=None)
-    ratio = max((figures.bound_ratio for figures in all_figures if figures.bound_ratio), default=None)
-    unequal = max((figures.unequal_elements for figures in all_figures if figures.unequal_elements), default=None)
-    worst = msgspec.structs.replace(
-        all_figures[-1], snr_db=snr_db, bound_ratio=ratio, unequal_elements=unequal, seeds=seeds
-    )
-    if len({(figures.pte_bytes, *figures.metrics.items()) for figures in all_figures}) > 1:
-        worst = how_wrong(worst)  # the other figures would be one seed's, under the name of all
-    return msgspec.structs.replace(last, snr_db=snr_db, best=worst)
-
-
 def _update(
     file: ExpectationsFile,
     flows: set[str],
     found: dict[Version, dict[tuple[str, str], Result]],
     prune_by: dict[Version, list[Run]],
-    policy: _Policy,
+    policy: Policy,
 ) -> Update:
     update = Update(file.path)
     before = list(file.entries)
@@ -214,7 +121,7 @@ class _FlowUpdate:
     version: Version
     results: dict[str, Result]
     update: Update
-    policy: _Policy
+    policy: Policy
 
     def apply(self, everything: list[Result], pruning: Pruning | None) -> None:
         current = [entry for entry in self.file.entries if entry.is_for(self.flow) and entry.holds_for(self.version)]
@@ -269,13 +176,11 @@ class _FlowUpdate:
 
     def _set_figures(self, entry: Entry, usable: dict[str, Result]) -> set[str]:
         """Bring the figures of an entry's cases up to date. Returns the cases whose figures changed."""
-        if entry.verdict == "flaky":
-            return set()
         new = {}
         for case in entry.ids:
             # A case that was only lowered has too few figures to replace those of a pass.
             if case in usable and usable[case].verdict == self.results[case].verdict:
-                figures = self.policy.figures(usable[case], entry.figures.get(case))
+                figures = self.policy.figures(usable[case], entry)
                 if figures != entry.figures.get(case):
                     new[case] = figures
         if new and entry.versions and len(entry.versions) > 1:  # the other versions keep theirs
@@ -381,7 +286,7 @@ def _to_record(result: Result, entry: Entry | None) -> Result | None:
     return result
 
 
-def _groups(results: list[Result], everything: list[Result], policy: _Policy) -> Iterator[tuple[str, list[Result]]]:
+def _groups(results: list[Result], everything: list[Result], policy: Policy) -> Iterator[tuple[str, list[Result]]]:
     """Failures first: they are what people open the file for."""
     for wanted in (FAILING, {"unsupported"}):
         for cause in group_causes([result for result in results if result.verdict in wanted], everything):
@@ -391,7 +296,7 @@ def _groups(results: list[Result], everything: list[Result], policy: _Policy) ->
         yield from (("", group) for group in _by_details(own, policy))
 
 
-def _by_details(results: list[Result], policy: _Policy) -> list[list[Result]]:
+def _by_details(results: list[Result], policy: Policy) -> list[list[Result]]:
     alike = defaultdict(list)
     for result in results:
         alike[policy.details(result)].append(result)

@@ -13,7 +13,7 @@ from .record import STAGES, Figures, Result
 from .signatures import WRONG_VALUES, fingerprint, has_message
 from .text import clip, outcome_in_words, quantized_share, verdict_at
 from .thresholds import Thresholds
-from .verdicts import FAILING, TAKEN, WRONG_NUMBERS
+from .verdicts import FAILING, TAKEN
 
 _STRENGTH = {"reference": 1, "emulator": 2, "runtime": 3, "device": 3}
 _EXCUSED_BY_A_MARK = ("newly_failing", "failing_differently", "failing_worse")
@@ -39,7 +39,7 @@ class Accepted(NamedTuple):
     @property
     def is_garbage(self) -> bool:
         held = [figures for figures in (self.figures, self.best) if figures]
-        return self.verdict in WRONG_NUMBERS and any(is_garbage(figures.snr_db) for figures in held)
+        return self.verdict in FAILING and any(is_garbage(figures.snr_db) for figures in held)
 
     @property
     def steady_message(self) -> str:
@@ -149,7 +149,7 @@ def _figure_changes(
 ) -> list[Change]:
     """`found` has the kinds of the changes so far."""
     both_right = old.verdict not in FAILING and new.verdict not in FAILING
-    same_failure = old.verdict != "flaky" and compare(old, new) is VerdictChange.SAME
+    same_failure = new.verdict in FAILING and compare(old, new) is VerdictChange.SAME
     if not old.figures or not (both_right or same_failure) or "delegation_lost" in found:
         return []
     alike = not old.borrowed and "delegation_gained" not in found

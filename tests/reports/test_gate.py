@@ -135,6 +135,20 @@ def test_a_failure_is_held_to_the_worst_of_its_seeds(result, store, found, recor
     assert [found(file, run.folder)[0] for run in nights] == [0, 0, 0, 1, 1]
 
 
+def test_a_case_that_fails_with_some_seeds_may_pass_but_not_fail_worse(result, store, found, recorded):
+    def night(seed, verdict="pass", **fields):
+        return store([result("a", verdict, **fields)], seed=seed)
+
+    file = recorded(night(0, snr_db=30), night(1, "imprecise", snr_db=25))
+    crash = night(0, "crash", stage="run")
+    nights = [night(0, snr_db=30), night(2, "mismatch", snr_db=21), night(0, "mismatch", snr_db=3), crash]
+    assert [found(file, run.folder)[0] for run in nights] == [0, 0, 1, 1]
+    before = file.read_text()
+    assert recorded(nights[0]).read_text() == before
+    assert found(recorded(crash), crash.folder) == (0, set())
+    assert found(file, night(0, "error").folder) == (1, {"failing_differently"})
+
+
 def test_a_fix_is_red_until_the_printed_command_updates_the_file(result, store, cli, found, recorded):
     broken, fixed = store([result("a", "error")]), store([result("a")])
     file = recorded(broken)
