@@ -48,7 +48,7 @@ publish() {
         entries+=$(printf '100644 blob %s\t%s' "$blob" "$name")$'\n'
     done
     tree=$(printf %s "$entries" | repository mktree)
-    commit=$(repository -c user.name=nightly -c user.email= commit-tree -m "The baseline of $1" "$tree")
+    commit=$(repository -c user.name=nightly -c user.email=nightly@localhost commit-tree -m "The baseline of $1" "$tree")
     fetched=$(repository for-each-ref --format='%(objectname)' "$baselines/$1")
     repository push --quiet --force-with-lease="$baselines/$1:$fetched" "${STORE:-origin}" "$commit:$baselines/$1"
     repository update-ref "$baselines/$1" "$commit"

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 
+from .comparison import processor_explains
 from .diff import Diff
 from .record import Result
 from .store import Run
@@ -19,9 +20,7 @@ def next_baseline(old: Run | None, diff: Diff, out: Path) -> Run:
                 results[result.flow.casefold(), result.case] = msgspec.structs.replace(result, seed=seed)
     for result in diff.judged:
         key = result.flow.casefold(), result.case
-        # A failure that was excused, and not accepted, must not become the bar for later nights.
-        excused = key in results and result.has_change("other_processor", "marked")
-        if result.conclusive and not excused:
+        if result.conclusive and (key not in results or _replaces(results[key], result)):
             results[key] = result
 
     ordered = [results[key] for key in sorted(results)]
@@ -30,3 +29,10 @@ def next_baseline(old: Run | None, diff: Diff, out: Path) -> Run:
         plan.setdefault(result.flow, []).append(result.case)
     info = msgspec.structs.replace(diff.run.info, plan=plan, selection="", warnings=[], gaps=[])
     return Run(out, info, ordered)
+
+
+def _replaces(old: Result, new: Result) -> bool:
+    """Whether a result becomes the bar for later nights. Of two processors, the bar is that of the worse."""
+    if processor_explains(old, new):
+        return new.fails_run
+    return not new.has_change("marked")  # it was excused, and not accepted

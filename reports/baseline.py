@@ -11,7 +11,7 @@ import msgspec
 from packaging.version import Version
 
 from .changes import FAILURES
-from .comparison import agree
+from .comparison import agree, processor_explains
 from .entries import Entry, check_conflicts, outcome, parse_entries, read_text, release
 from .figures import figures_of, settle
 from .gate import Accepted, earliest_stage, judge
@@ -67,7 +67,9 @@ class Baseline:
         if entry is None or old is None or result.suite_fault:
             return result
         if "other_processor" in kinds:
-            result.known = f"its numbers depend on the processor, and the baseline's had {entry.processor}"
+            result.known = (
+                f"its numbers depend on the processor, and it is known to fail with {entry.processor}"
+            )
             return result
         if entry.is_silent_on(result) and not result.lost_execution:
             if entry.verdict == "flaky" and entry.file:  # for when this run is the baseline
@@ -138,7 +140,7 @@ class Baseline:
         entry = named or self._find_by_glob(result)
         if self.fallback and (entry is None or self.is_run):
             other, accepted = self.fallback._accepted(result)
-            if other and accepted and (entry is None or _varies(accepted, entry)):
+            if other and accepted and (entry is None or _knows_more(accepted, entry, result)):
                 return other, accepted
         if entry is None:
             return None, None
@@ -176,9 +178,15 @@ class Baseline:
         return dict(spellings)
 
 
-def _varies(accepted: Accepted, entry: Entry) -> bool:
-    """Whether a case, or the wrong numbers that a run has for it, change from run to run. One run cannot show that."""
-    return accepted.verdict == "flaky" or (accepted.is_garbage and agree(accepted, entry))
+def _knows_more(accepted: Accepted, entry: Entry, result: Result) -> bool:
+    """Whether a flow's own expectations say what the one run behind `entry` cannot show.
+
+    That is a case, or its wrong numbers, changing from run to run, or a failure on the result's kind of processor.
+    """
+    if accepted.verdict == "flaky" or (accepted.is_garbage and agree(accepted, entry)):
+        return True
+    fails_here = accepted.verdict in FAILING and accepted.processor == result.processor
+    return fails_here and processor_explains(entry, result)
 
 
 def holds_a_run(path: Path) -> bool:

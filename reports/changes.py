@@ -42,7 +42,7 @@ NEITHER = {
     "now_unsupported": "Failed, and now unsupported",
     "cost_of_gain": "Moved with a gain",
     "marked": "Excused by its test or flow",
-    "other_processor": "Differs, on a processor that gives other numbers",
+    "other_processor": "Listed as failing on another kind of processor",
     "not_checked": "Not checked here",
     "added": "Added",
     "missing": "Missing",

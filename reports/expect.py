@@ -10,7 +10,7 @@ import msgspec
 from packaging.version import Version
 
 from .causes import group_causes
-from .comparison import VerdictChange, agree, compare
+from .comparison import VerdictChange, agree, compare, processor_explains
 from .entries import Details, Entry, outcome, release
 from .expectations_file import ExpectationsFile
 from .figures import is_garbage
@@ -280,6 +280,8 @@ def _to_record(result: Result, entry: Entry | None) -> Result | None:
         evidence = entry.evidence or "none"
         as_executed = msgspec.structs.replace(result, verdict="pass", processor=entry.processor, evidence=evidence)
         return as_executed if entry.verdict == "pass" else None
+    if entry and entry.verdict in FAILING and result.verdict not in FAILING and processor_explains(entry, result):
+        return None  # the failure is still there on its own kind of processor
     held = entry.figures.get(result.case) if entry and agree(entry, result) else None
     if held and result.verdict in WRONG_NUMBERS and is_garbage(held.snr_db):
         return msgspec.structs.replace(result, snr_db=held.snr_db)  # one night's luck does not make garbage steady

@@ -89,7 +89,8 @@ def _outcome_changes(old: Accepted, new: Result) -> Iterator[Change]:
     change = compare(old, new)
     if change is VerdictChange.NOT_EXECUTED and old.may_lack_runner:
         return
-    if change is not VerdictChange.SAME and processor_explains(old, new):
+    # A failure may show on one kind of processor alone. A pass is owed on every kind.
+    if change is not VerdictChange.SAME and old.verdict in FAILING and processor_explains(old, new):
         yield Change("other_processor", was, now)
         return
     # A pass on a weaker runner does not show that a failure is fixed, and a fallback needs no runner of the flow's.
@@ -107,8 +108,7 @@ def _outcome_changes(old: Accepted, new: Result) -> Iterator[Change]:
         if is_too_early(old.earliest_stage, new.stage):
             yield Change("failing_differently", f"flaky from {old.earliest_stage} on", now)
         elif not has_message(new, old.steady_message):
-            kind = "other_processor" if processor_explains(old, new) else "failing_differently"
-            yield Change(kind, clip(old.message, 200), clip(fingerprint(new), 200))
+            yield Change("failing_differently", clip(old.message, 200), clip(fingerprint(new), 200))
 
 
 def _strength(evidence: str) -> int:
@@ -149,10 +149,10 @@ def _figure_changes(
 ) -> list[Change]:
     """`found` has the kinds of the changes so far."""
     both_right = old.verdict not in FAILING and new.verdict not in FAILING
-    same_failure = new.verdict in FAILING and compare(old, new) is VerdictChange.SAME
+    same_failure = new.verdict in FAILING and (compare(old, new) is VerdictChange.SAME or "other_processor" in found)
     if not old.figures or not (both_right or same_failure) or "delegation_lost" in found:
         return []
-    alike = not old.borrowed and "delegation_gained" not in found
+    alike = not (old.borrowed or processor_explains(old, new) or "delegation_gained" in found)
     moved = {move.name: move for move in moves(old.figures, figures, new.better, thresholds, alike=alike)}
     if old.best:
         for move in moves(old.best, figures, new.better, thresholds, alike=alike):
@@ -164,10 +164,10 @@ def _figure_changes(
 
 def _kind_of(move: Move, old: Accepted, new: Result, found: set[str]) -> str:
     """Say what a figure's move means beside the rest of the result. It is empty if the move means nothing."""
-    if not move.is_cost and (old.is_garbage or processor_explains(old, new)):
+    if old.is_garbage and not move.is_cost:
         return ""
     if move.kind == "figure_better":
-        return move.kind
+        return "" if processor_explains(old, new) else move.kind
     if move.new is None and (old.verdict != new.verdict or old.evidence not in ("", new.evidence)):
         return ""  # another runner, or none, measures other things
     if move.is_cost and found & {"delegation_gained", "quantization_gained"}:

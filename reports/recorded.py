@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from .comparison import VerdictChange, agree, compare
+from .comparison import VerdictChange, agree, compare, processor_explains
 from .entries import Details, Entry, outcome
 from .figures import WORST_DB, figures_of, how_wrong, is_garbage, settle
 from .gate import earliest_stage, is_too_early
@@ -77,6 +77,8 @@ def combine(results: list[Result]) -> Result:
     failures = [result for result in kept if result.verdict in FAILING]
     # A run that could only lower the case does not contradict one that executed it.
     kept = [new for new in kept if all(compare(old, new) is not VerdictChange.NOT_EXECUTED for old in kept)]
+    # Nor does a pass on one kind of processor contradict a failure on another.
+    kept = [new for new in kept if new.verdict in FAILING or not any(processor_explains(old, new) for old in failures)]
     last = kept[-1]
     if not failures:
         return last

@@ -189,13 +189,3 @@ def test_a_flow_with_options_has_the_shipped_expectations_of_the_plain_one(tmp_p
     text = '[[expect]]\nflow = "npu"\nverdict = "crash"\nstage = "lower"\ncases = ["add[a]"]\n'
     crash = result("add[a]", "crash", flow="npu+macs=64")
     assert [held(tmp_path, text, crash, given_by_user=given)[0].expected for given in (False, True)] == [True, False]
-
-
-@pytest.mark.parametrize(
-    ("verdict", "processor", "red"), [("mismatch", "old", False), ("mismatch", "new", True), ("crash", "old", True)]
-)
-def test_only_numbers_on_another_processor_are_excused(result, store, cli, verdict, processor, red):
-    before = store([result("add[a]", processor="new", snr_db=40), result("add[b]", processor="new", snr_db=40)])
-    after = [result("add[a]", verdict, processor=processor), result("add[b]", processor="old", snr_db=20)]
-    assert load_baseline([before.folder], "1.6.0").apply(after[0]).fails_run == red
-    assert cli("diff", before.folder, store(after).folder).exit_code == red

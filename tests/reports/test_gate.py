@@ -73,6 +73,9 @@ RED = {
     "size alone": (side(pte_bytes=1500, **ALL_TAKEN), side(pte_bytes=1788, **ALL_TAKEN), "size_up"),
     "less delegated": (side(**ALL_TAKEN), side(**SOME_TAKEN), "delegation_lost"),
     "a weaker runner": (side(evidence="emulator"), side(evidence="reference"), "weaker_evidence"),
+    "wrong on another processor": (side(processor="new"), wrong(3, processor="old"), "newly_failing"),
+    "far worse on another processor": (wrong(9, processor="new"), wrong(-9, processor="old"), "failing_worse"),
+    "a crash on another processor": (wrong(9, processor="new"), side("crash", processor="old"), "failing_differently"),
     "a weaker runner hides a failure": (wrong(3, evidence="emulator"), side(evidence="reference"), "weaker_evidence"),
 }
 GREEN = {
@@ -85,6 +88,8 @@ GREEN = {
         side(pte_bytes=1788, **ALL_TAKEN),
         {"delegation_gained", "cost_of_gain"},
     ),
+    "right on another processor": (wrong(3, processor="old"), side(processor="new"), {"other_processor"}),
+    "SNR on another processor": (side(snr_db=40, processor="new"), side(snr_db=33, processor="old"), set()),
     "a stronger runner": (side(evidence="reference"), side(evidence="emulator", metrics={"jobs": 3}), set()),
 }
 
@@ -164,6 +169,17 @@ def test_the_command_for_a_fix_says_if_it_would_accept_a_regression_too(result, 
     file = recorded(store([result("a", "error"), result("b")]))
     only_fixed, mixed = (store([result("a"), result("b", verdict)]).folder for verdict in ("pass", "crash"))
     assert ["also accept" in cli("diff", file, run).stdout for run in (only_fixed, mixed)] == [False, True]
+
+
+def test_a_pass_on_one_processor_does_not_erase_the_failure_on_another(result, store, cli, found, recorded, tmp_path):
+    old, new = store([result("a", "mismatch", processor="old")]), store([result("a", processor="new")])
+    recorded(old)
+    assert cli("accept", new.folder, "--baseline", old.folder, "--out", tmp_path / "next").exit_code == 0
+    assert [found(baseline, old.folder) for baseline in (recorded(new), tmp_path / "next")] == [(0, set())] * 2
+    assert "flaky" not in recorded(old, new).read_text()
+    # A night on the old kind is held to the flow's own expectations, where the last was on the new kind.
+    own = store(old.results, expectations={"npu": str(tmp_path / "known.toml")})
+    assert [found(new.folder, run.folder)[0] for run in (own, old)] == [0, 1]
 
 
 def test_a_missing_flow_is_red_unless_the_others_are_named(result, store, found, as_baseline):

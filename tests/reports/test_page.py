@@ -79,6 +79,13 @@ def test_weaker_evidence_is_told_from_a_run_by_its_text(open_report, night):
     ]
 
 
+def test_the_runner_is_named_for_the_flow_and_for_the_case(open_report, result, store):
+    page = open_report(store([result("add[a]", evidence="device", runner="<b>board 7")]))
+    expect(page.locator("#flows tbody tr")).to_contain_text("device (<b>board 7)")
+    page.locator("#flows tbody a").first.click()
+    expect(page.locator("#cases dd").first).to_have_text("<b>board 7")
+
+
 def test_a_cell_opens_into_cases_and_a_case_into_its_command(open_report, night):
     page = open_report(night)
     page.locator("#matrix .mark.new").click()

@@ -221,3 +221,17 @@ def test_reports_import_no_torch():
     modules = ", ".join(f"etsuite.reports.{name}" for name in ("page", "history", "merge", "expect"))
     code = f"import sys, etsuite.cli.triage, {modules}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ([], "device (board 7)"),
+        (["--format", "md"], "1 device (board 7)"),
+        (["--format", "csv"], ",board 7,"),
+        (["--format", "csv", "--table", "accuracy"], ",board 7"),
+    ],
+)
+def test_the_runner_is_named_wherever_the_evidence_is(result, store, cli, options, words):
+    run = store([result("add[a]", evidence="device", runner="board 7")])
+    assert words in cli("report", run.folder, *options).stdout.replace("\\", "")
