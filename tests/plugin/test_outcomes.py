@@ -162,7 +162,7 @@ def test_a_pass_in_float_is_counted_apart(done, junit):
 
 
 def test_a_case_that_the_baseline_executed_fails_if_it_is_only_lowered(junit):
-    assert "lost execution" in junit["test_unplugged"]["failure"].text
+    assert "no longer executed" in junit["test_unplugged"]["failure"].text
 
 
 def test_a_skipped_test_is_not_checked(results):
