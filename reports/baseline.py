@@ -25,6 +25,7 @@ from .thresholds import Thresholds
 @dataclass
 class Baseline:
     entries: dict[tuple[str, str], Entry] = field(default_factory=dict)  # by flow and case
+    by_processor: dict[tuple[str, str, str], Entry] = field(default_factory=dict)  # a case may have one for each kind
     notes: list[str] = field(default_factory=list)
     given_by_user: bool = False  # a flow's own expectations were recorded elsewhere, maybe with a runner that we lack
     fallback: "Baseline | None" = None  # for the cases that have no entry here
@@ -67,9 +68,7 @@ class Baseline:
         if entry is None or old is None or result.suite_fault:
             return result
         if "other_processor" in kinds:
-            result.known = (
-                f"its numbers depend on the processor, and it is known to fail with {entry.processor}"
-            )
+            result.known = f"its numbers depend on the processor, and it is known to fail with {entry.processor}"
             return result
         if entry.is_silent_on(result) and not result.lost_execution:
             if entry.verdict == "flaky" and entry.file:  # for when this run is the baseline
@@ -137,6 +136,8 @@ class Baseline:
     def _accepted(self, result: Result) -> tuple[Entry, Accepted] | tuple[None, None]:
         """Find the entry for a result, here or in the fallback, and what it holds of that case."""
         named = self._find(*result.key)
+        if named:
+            named = self.by_processor.get((named.flow, result.case, result.processor), named)
         entry = named or self._find_by_glob(result)
         if self.fallback and (entry is None or self.is_run):
             other, accepted = self.fallback._accepted(result)
@@ -181,12 +182,12 @@ class Baseline:
 def _knows_more(accepted: Accepted, entry: Entry, result: Result) -> bool:
     """Whether a flow's own expectations say what the one run behind `entry` cannot show.
 
-    That is a case, or its wrong numbers, changing from run to run, or a failure on the result's kind of processor.
+    They know what changes from run to run, and what a case does on another kind of processor.
     """
     if accepted.verdict == "flaky" or (accepted.is_garbage and agree(accepted, entry)):
         return True
-    fails_here = accepted.verdict in FAILING and accepted.processor == result.processor
-    return fails_here and processor_explains(entry, result)
+    differs_here = accepted.processor == result.processor and not agree(accepted, entry)
+    return differs_here and processor_explains(entry, result)
 
 
 def holds_a_run(path: Path) -> bool:
@@ -224,6 +225,8 @@ def load_baseline(paths: Sequence[Path], executorch: str, *, given_by_user: bool
         for entry in own:
             if entry.holds_for(version):
                 baseline.entries.update({(entry.flow, case): entry for case in entry.ids})
+                if entry.processor:
+                    baseline.by_processor.update({(entry.flow, case, entry.processor): entry for case in entry.ids})
                 baseline.with_globs += [entry] if entry.globs else []
     return baseline
 
@@ -231,7 +234,7 @@ def load_baseline(paths: Sequence[Path], executorch: str, *, given_by_user: bool
 def baseline_of_run(run: Run, *, given_by_user: bool = True) -> Baseline:
     """Take each result that says something about the backend as accepted."""
     entries = {result.key: _as_entry(result, run.info.seed) for result in run.results if result.conclusive}
-    baseline = Baseline(entries, list(run.warnings), given_by_user, is_run=True)
+    baseline = Baseline(entries, notes=list(run.warnings), given_by_user=given_by_user, is_run=True)
     baseline.partial = why_partial(run, shard_is_whole=True)
     if run.info.shard and run.info.shard[1] > 1:
         baseline.shard = run.info.shard

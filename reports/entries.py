@@ -130,6 +130,9 @@ class Entry:
     def holds_for(self, version: Version | None) -> bool:
         return self.versions is None or version in self.versions
 
+    def holds_on(self, processor: str) -> bool:
+        return not (self.processor and processor) or self.processor == processor
+
     def is_for(self, flow: str) -> bool:
         return globs.matches(self.flow.casefold(), flow.casefold())
 
@@ -171,6 +174,8 @@ def check_conflicts(entries: list[Entry]) -> None:
         for case in entry.ids:
             earlier = listed[entry.flow.casefold(), case]
             for other in earlier:
+                if not other.holds_on(entry.processor):
+                    continue
                 overlap = entry.versions is None or other.versions is None or entry.versions & other.versions
                 counted = entry.quantized_ops is not None and other.quantized_ops is not None
                 if overlap and (not agree(other, entry) or (counted and other.quantization != entry.quantization)):

@@ -10,7 +10,7 @@ import msgspec
 from packaging.version import Version
 
 from .causes import group_causes
-from .comparison import VerdictChange, agree, compare, processor_explains
+from .comparison import VerdictChange, agree, compare
 from .entries import Details, Entry, outcome, release
 from .expectations_file import ExpectationsFile
 from .figures import is_garbage
@@ -23,6 +23,7 @@ from .text import count
 from .thresholds import Thresholds
 from .verdicts import WRONG_NUMBERS
 
+_Setting = tuple[Version, str]  # executorch's version and the kind of processor: each has entries of its own
 _NEEDS_NO_REASON = ("pass", "lowered", "fallback")
 
 
@@ -51,11 +52,11 @@ def record_expectations(
 ) -> list[Update]:
     """Write or update `out`: one file, or a folder with a file per flow.
 
-    A case that fails in one run, and passes or fails differently in another on the same version, is flaky.
+    A case is flaky if runs on the same version and kind of processor disagree about its failure.
     With `prune`, cases that no longer exist are dropped, for the flows and versions on which the runs can show that.
     Without `figures`, the only ones that are recorded are those that say how wrong a failure's numbers are.
     """
-    seen: dict[Version, dict[tuple[str, str], list[Result]]] = defaultdict(lambda: defaultdict(list))
+    seen: dict[_Setting, dict[tuple[str, str], list[Result]]] = defaultdict(lambda: defaultdict(list))
     runs_on = defaultdict(list)
     for run in runs:
         version = release(run.info.packages.get("executorch", ""))
@@ -64,8 +65,8 @@ def record_expectations(
         runs_on[version].append(run)
         for result in run.results:
             seed = run.info.seed if result.seed is None else result.seed
-            seen[version][result.key].append(msgspec.structs.replace(result, seed=seed, best=None))
-    found = {version: {key: combine(results) for key, results in held.items()} for version, held in seen.items()}
+            seen[version, result.processor][result.key].append(msgspec.structs.replace(result, seed=seed, best=None))
+    found = {setting: {key: combine(results) for key, results in held.items()} for setting, held in seen.items()}
 
     flows_of = defaultdict(set)
     for flow in sorted({flow for held in found.values() for flow, _ in held}):
@@ -86,25 +87,25 @@ def _file_of(flow: str, out: Path) -> Path:
 def _update(
     file: ExpectationsFile,
     flows: set[str],
-    found: dict[Version, dict[tuple[str, str], Result]],
+    found: dict[_Setting, dict[tuple[str, str], Result]],
     prune_by: dict[Version, list[Run]],
     policy: Policy,
 ) -> Update:
     update = Update(file.path)
     before = list(file.entries)
-    keys = {version: {(flow.casefold(), case) for flow, case in held} for version, held in found.items()}
+    keys = {setting: {(flow.casefold(), case) for flow, case in held} for setting, held in found.items()}
     for entry in before:
-        runs = [held for version, held in keys.items() if entry.holds_for(version)]
+        runs = [held for (version, kind), held in keys.items() if entry.holds_for(version) and entry.holds_on(kind)]
         named = any((entry.flow.casefold(), case) in held for held in runs for case in entry.ids)
         if runs and not named and not (entry.globs and any(entry.covers(*key) for held in runs for key in held)):
             update.unmatched.append(replace(entry, cases=list(entry.cases)))
 
-    for version, held in found.items():
+    for (version, processor), held in found.items():
         everything = list(held.values())
         for flow in sorted(flows):
             if results := {result.case: result for result in everything if result.flow == flow}:
                 pruning = Pruning(flow, prune_by[version]) if prune_by else None
-                _FlowUpdate(file, flow, version, results, update, policy).apply(everything, pruning)
+                _FlowUpdate(file, flow, version, processor, results, update, policy).apply(everything, pruning)
 
     alive = {(entry.flow.casefold(), entry.outcome, entry.reason) for entry in file.entries if entry.cases}
     update.removed = [entry for entry in before if (entry.flow.casefold(), entry.outcome, entry.reason) not in alive]
@@ -114,17 +115,18 @@ def _update(
 
 @dataclass
 class _FlowUpdate:
-    """Brings a file's entries for one flow and one version in line with results."""
+    """Brings a file's entries for one flow, version and kind of processor in line with results."""
 
     file: ExpectationsFile
     flow: str
     version: Version
+    processor: str
     results: dict[str, Result]
     update: Update
     policy: Policy
 
     def apply(self, everything: list[Result], pruning: Pruning | None) -> None:
-        current = [entry for entry in self.file.entries if entry.is_for(self.flow) and entry.holds_for(self.version)]
+        current = [entry for entry in self.file.entries if self._is_ours(entry) and entry.holds_for(self.version)]
         had = {case: entry for entry in current for case in entry.ids}
         with_globs = [entry for entry in current if entry.globs]
         usable = {case: kept for case, result in self.results.items() if (kept := _to_record(result, had.get(case)))}
@@ -193,7 +195,10 @@ class _FlowUpdate:
 
     def _entries(self) -> list[Entry]:
         """Those that name cases of this flow. Globs are left as people wrote them."""
-        return [entry for entry in self.file.entries if entry.is_for(self.flow) and entry.ids]
+        return [entry for entry in self.file.entries if self._is_ours(entry) and entry.ids]
+
+    def _is_ours(self, entry: Entry) -> bool:
+        return entry.is_for(self.flow) and entry.holds_on(self.processor)
 
     def _gone(self, cases: set[str], pruning: Pruning) -> set[str]:
         gone = pruning.gone(cases)
@@ -280,8 +285,6 @@ def _to_record(result: Result, entry: Entry | None) -> Result | None:
         evidence = entry.evidence or "none"
         as_executed = msgspec.structs.replace(result, verdict="pass", processor=entry.processor, evidence=evidence)
         return as_executed if entry.verdict == "pass" else None
-    if entry and entry.verdict in FAILING and result.verdict not in FAILING and processor_explains(entry, result):
-        return None  # the failure is still there on its own kind of processor
     held = entry.figures.get(result.case) if entry and agree(entry, result) else None
     if held and result.verdict in WRONG_NUMBERS and is_garbage(held.snr_db):
         return msgspec.structs.replace(result, snr_db=held.snr_db)  # one night's luck does not make garbage steady

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from .comparison import VerdictChange, agree, compare, processor_explains
+from .comparison import VerdictChange, agree, compare
 from .entries import Details, Entry, outcome
 from .figures import WORST_DB, figures_of, how_wrong, is_garbage, settle
 from .gate import earliest_stage, is_too_early
@@ -29,11 +29,9 @@ class Policy:
             return _widened(entry.details, result)
         if result.verdict == "flaky":
             return _flaky_details(result)
-        details = Details()
+        details = Details(processor=result.processor)
         if self.all_figures and result.evidence != "none" and result.verdict != "fallback":
-            details = Details(evidence=result.evidence)
-        if result.verdict in WRONG_NUMBERS or (self.all_figures and result.verdict == "pass"):
-            details = details._replace(processor=result.processor)
+            details = details._replace(evidence=result.evidence)
         if result.verdict in FAILING:
             message = entry.message if entry and entry.message else fingerprint(result)
             if is_garbage(result.snr_db) and message.startswith(WRONG_VALUES):
@@ -43,7 +41,7 @@ class Policy:
             return details
         # With nothing quantized there is nothing to lose, so all such cases share an entry.
         in_float = result.float_ops if result.quantized_ops else None
-        return details._replace(quantized_ops=result.quantized_ops, float_ops=in_float, processor=result.processor)
+        return details._replace(quantized_ops=result.quantized_ops, float_ops=in_float)
 
     def figures(self, result: Result, entry: Entry) -> Figures | None:
         """Return a case's figures. The entry's own stay, unless the result is better or has moved past a threshold."""
@@ -77,8 +75,6 @@ def combine(results: list[Result]) -> Result:
     failures = [result for result in kept if result.verdict in FAILING]
     # A run that could only lower the case does not contradict one that executed it.
     kept = [new for new in kept if all(compare(old, new) is not VerdictChange.NOT_EXECUTED for old in kept)]
-    # Nor does a pass on one kind of processor contradict a failure on another.
-    kept = [new for new in kept if new.verdict in FAILING or not any(processor_explains(old, new) for old in failures)]
     last = kept[-1]
     if not failures:
         return last
@@ -111,7 +107,7 @@ def _depends_on_the_seed(result: Result) -> bool:
 def _flaky_details(result: Result) -> Details:
     if _depends_on_the_seed(result):
         return Details(message=WRONG_VALUES, earliest_stage=result.stage, processor=result.processor)
-    return Details(earliest_stage=earliest_stage(result.stage))
+    return Details(earliest_stage=earliest_stage(result.stage), processor=result.processor)
 
 
 def _widened(details: Details, result: Result) -> Details:

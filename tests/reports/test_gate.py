@@ -177,6 +177,8 @@ def test_a_pass_on_one_processor_does_not_erase_the_failure_on_another(result, s
     assert cli("accept", new.folder, "--baseline", old.folder, "--out", tmp_path / "next").exit_code == 0
     assert [found(baseline, old.folder) for baseline in (recorded(new), tmp_path / "next")] == [(0, set())] * 2
     assert "flaky" not in recorded(old, new).read_text()
+    # Nor does the failure excuse one on the kind that passed.
+    assert found(tmp_path / "known.toml", store([result("a", "mismatch", processor="new")]).folder)[0] == 1
     # A night on the old kind is held to the flow's own expectations, where the last was on the new kind.
     own = store(old.results, expectations={"npu": str(tmp_path / "known.toml")})
     assert [found(new.folder, run.folder)[0] for run in (own, old)] == [0, 1]
