@@ -43,7 +43,7 @@ def result_from_format_2(result: Result) -> Result:
     was, now = verdict_at(result.baseline, result.baseline_stage), outcome_in_words(result)
     if result.verdict in FAILING:
         # Only a mark, or another processor, could excuse a failure that the baseline did not list.
-        if result.expected and change is not VerdictChange.SAME and not result.processor:
+        if result.expected and result.baseline not in (result.verdict, "flaky") and not result.processor:
             result.marked = result.known
     elif change is not None and change is not VerdictChange.SAME:
         result.changes = [Change(change.value, was, now)]

@@ -57,7 +57,7 @@ class InProcess:
         with _as_in_a_worker():
             result = execute(job, on_error=self._on_error)
         result.seconds = round(time.monotonic() - started, 4)
-        return apply_known_failures(job.flow, apply_baseline(result))
+        return apply_baseline(apply_known_failures(job.flow, result))
 
 
 @contextlib.contextmanager

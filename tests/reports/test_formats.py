@@ -12,7 +12,7 @@ import pytest
 
 from etsuite.reports.baseline import load_baseline
 from etsuite.reports.causes import whose_fault
-from etsuite.reports.record import FORMAT_VERSION
+from etsuite.reports.record import FAILING, FORMAT_VERSION, Result
 from etsuite.reports.store import RunWriter, load_info, load_run
 
 FORMATS = Path(__file__).parent / "formats"
@@ -51,6 +51,19 @@ def test_every_command_takes_it(saved, cli):
     assert [cli(*command).exit_code for command in commands] == [0] * len(commands)
     assert load_info(merged).format_version == FORMAT_VERSION
     assert load_run(merged).results == sorted(load_run(run).results, key=lambda result: result.key)
+
+
+def test_a_failure_that_its_baseline_listed_is_still_new_against_a_pass(saved, cli, store):
+    file = saved / "run/results.jsonl"
+    lines = [json.loads(line) for line in file.read_text().splitlines()]
+    failures = [line for line in lines if line["verdict"] in FAILING]
+    for line in failures:
+        line.update(expected=True, known="an old fault", baseline=line["verdict"])
+    file.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    passes = [Result(case=line["case"], flow=line["flow"], verdict="pass") for line in failures]
+    found = json.loads(cli("diff", store(passes).folder, saved / "run", "--json").stdout)
+    assert failures
+    assert {line["case"] for line in failures} == {row["case"] for row in found["newly_failing"]}
 
 
 def test_it_can_be_resumed(saved):
