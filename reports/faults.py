@@ -36,6 +36,7 @@ TRIGGERS = {
     "float16": "a float16 tensor",
     "integers": "a tensor of integers",
     "dynamic": "a dynamic shape",
+    "batch": "a batch of more than one",
     "alpha": "an alpha or a beta other than 1",
     "ceil_mode": "ceil_mode",
     "dtype": "a dtype argument",

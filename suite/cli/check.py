@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from etsuite.cases.case import Case
-from etsuite.cli.common import Flows, Json, print_json, prints_to_stderr, registry
+from etsuite.cli.common import UNCHECKED, Flows, Json, print_json, prints_to_stderr, registry
 from etsuite.cli.subjects import find_case
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import UsageError, require
@@ -26,7 +26,6 @@ from etsuite.reports.text import count, marked_verdict, printable, printable_lin
 from etsuite.workers.pool import Pool, Settings
 
 TracebackStyle = enum.StrEnum("TracebackStyle", ["auto", "long", "short", "line", "native", "no"])
-_NOTHING_CHECKED = 5  # as pytest exits when it has no test to run
 
 
 def check(
@@ -102,7 +101,7 @@ def _exit_code(results: Sequence[Result]) -> int:
     unchecked = [result.flow for result in results if result.verdict in ("lowered", "unsupported")]
     if unchecked:
         typer.echo(printable(f"Nothing shows that the model is right on {', '.join(unchecked)}."), err=True)
-        return _NOTHING_CHECKED
+        return UNCHECKED
     return 0
 
 

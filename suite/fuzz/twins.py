@@ -135,6 +135,13 @@ def _with_one_shape(sketch: Sketch) -> Sketch | None:
     return replace(sketch, samples=sketch.samples[:1], calibration=[])
 
 
+def _with_batch_of_one(sketch: Sketch) -> Sketch | None:
+    batched = {name for name, value in sketch.samples[0].items() if getattr(value, "ndim", 0) >= 3 and len(value) > 1}
+    if not batched:
+        return None
+    return sketch.map_tensors(lambda name, tensor: tensor[:1].clone() if name in batched else tensor)
+
+
 # The arguments of operators
 
 # It gets an operator, its arguments by name and the graph's values, and returns the arguments to change.
@@ -221,6 +228,7 @@ _REMOVERS: dict[str, Callable[[Sketch], Sketch | None]] = {
     "float16": partial(_in_float32, lambda tensor: tensor.dtype == torch.float16),
     "integers": partial(_in_float32, lambda tensor: not tensor.is_floating_point() and tensor.dtype != torch.bool),
     "dynamic": _with_one_shape,
+    "batch": _with_batch_of_one,
     "alpha": partial(_with_arguments, _reset(alpha=1, beta=1)),
     "ceil_mode": partial(_with_arguments, _reset(ceil_mode=False)),
     "dtype": partial(_with_arguments, _reset(dtype=None)),

@@ -33,6 +33,7 @@ WITH = {
     "float16": graph(RELU, x=IMAGE.half()),
     "integers": graph(RELU, x=IMAGE.int()),
     "dynamic": graph(RELU, more=[torch.ones(2, 4, 4, 4)]),
+    "batch": graph(RELU, x=torch.ones(2, 4, 4, 4)),
     "alpha": graph(("rsub.Scalar", X, 1.0, 2.0)),
     "ceil_mode": graph(("avg_pool2d.default", X, [3, 3], [2, 2], [0, 0], True)),
     "dtype": graph(("softmax.int", X, 1, torch.float64)),

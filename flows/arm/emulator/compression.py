@@ -25,7 +25,7 @@ class _Bits:
     def __init__(self, data: bytes) -> None:
         self.data, self.end, self.position = data, 8 * len(data), 0
         padded = np.frombuffer(data + bytes(4), np.uint8)
-        self._windows = np.ndarray((len(data) + 1,), "<u4", padded.data, 0, (1,))
+        self._windows: np.ndarray = np.ndarray((len(data) + 1,), "<u4", padded.data, 0, (1,))
 
     def take(self, count: int) -> int:
         start = self.position

@@ -128,17 +128,18 @@ class _Decoder:
     def dma(self, name: str) -> Dma:
         length, dimensions = self._address("DMA0_LEN"), self._field("DMA0_DST dimensions")
         self._field("DMA0_SRC dimensions")
-        shape, strides = (length,), (1,)
+        shape, strides = [length], [1]
         total = length
         for axis in range(dimensions - 1):
             # A skip is what a step along this axis adds to the bytes that were copied since the last such step.
             count = self._registers[f"DMA0_SIZE{axis}"]
-            shape, strides = (count, *shape), (total + self._stride(f"DMA0_SKIP{axis}"), *strides)
+            shape.insert(0, count)
+            strides.insert(0, total + self._stride(f"DMA0_SKIP{axis}"))
             total *= count
         if not total:
             raise NotModelled("a copy of no bytes")
         source = span(*self._dma_place("DMA0_SRC"), total)
-        return Dma(name, source, View(*self._dma_place("DMA0_DST"), shape, strides, "u1"))
+        return Dma(name, source, View(*self._dma_place("DMA0_DST"), tuple(shape), tuple(strides), "u1"))
 
     def kernel(self, name: str, kind: str) -> Kernel:
         registers = self._registers

@@ -126,10 +126,12 @@ def _facts(flow: TestFlow, delegates: Sequence[Any], weights: Mapping[str, bytes
 
 
 def _weights_of(sample: Sample) -> dict[str, bytes]:
-    weights = {}
+    weights: dict[str, bytes] = {}
     for delegate in sample.delegates:
         store = getattr(delegate, "named_data_store_output", None)
-        for entries in [store.pte_data, *store.external_data.values()] if store else []:
+        if store is None:
+            continue
+        for entries in [store.pte_data, *store.external_data.values()]:
             weights |= {key: store.buffers[entry.buffer_index] for key, entry in entries.items()}
     return weights
 
