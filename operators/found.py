@@ -77,3 +77,23 @@ found = forms(
     conv3d_padded_depth=graph(_CONV3D, layer(nn.Conv3d, 2, 2, (2, 1, 1), padding=(2, 0, 0)), tensor(1, 2, 2, 2, 2)),
     transposed_one_row=graph(TRANSPOSED, layer(nn.ConvTranspose2d, 2, 2, (2, 1), 2, (1, 0), 1), tensor(2, 2, 1, 2)),
 )
+# The compiler of an NPU gets these wrong, though the graph that it is given is right.
+_line = layer(nn.Conv1d, 7, 8, 3, padding=1)
+compiled = forms(
+    "compiled",
+    None,
+    tags=["chain"],
+    returned_and_pooled=graph(
+        f"{CONV} adaptive_avg_pool2d",
+        fork,
+        tensor(1, 6, 4, 6),
+        layer(nn.Conv2d, 6, 8, 3),
+        same,
+        lambda y: F.adaptive_avg_pool2d(y, 1),
+    ),
+    sigmoid_before_conv1d=graph(f"sigmoid {_CONV1D}", lambda x, conv: conv(x.sigmoid()), tensor(1, 7, 2), _line),
+    conv1d_sigmoid_pad=graph(
+        f"{_CONV1D} sigmoid pad", lambda x, conv: F.pad(conv(x).sigmoid(), (1, 1, 1, 1)), tensor(1, 7, 4), _line
+    ),
+    grouped_conv3d=graph(_CONV3D, layer(nn.Conv3d, 8, 4, 1, (3, 1, 1), groups=2), tensor(1, 8, 8, 7, 2)),
+)
