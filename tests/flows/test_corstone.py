@@ -1,10 +1,11 @@
-"""The runner for Arm's simulators, against a stand-in, since no registry has them."""
+"""The runner for Arm's simulators, against a stand-in, and the emulator in their place."""
 
 import sys
 
 import pytest
 
 from etsuite.flows.arm import corstone, ethos_u_flow
+from etsuite.workers.loading import search_path
 
 pytest.importorskip("tosa_reference_model")
 pytest.importorskip("ethosu")
@@ -87,3 +88,29 @@ def test_a_known_failure_reads_as_it_does_without_a_simulator(run, simulated, re
     assert (with_simulator.verdict, with_simulator.message) == ("error", without.message)
     assert with_simulator.runner == "TOSA reference model"
     assert flow.expectations == plain.expectations
+
+
+_ARM_TESTS = """
+import torch
+from executorch.backends.arm.test import common
+from executorch.backends.arm.test.tester.test_pipeline import EthosU55PipelineINT
+
+def run(model, batch):
+    EthosU55PipelineINT(model, (torch.randn(batch, 4, 8, 8),), [], []).run()
+
+@common.XfailIfNoCorstone300
+def test_right():
+    run(torch.nn.Conv2d(4, 6, 3, 2, 1, groups=2), 1)
+
+@common.XfailIfNoCorstone300
+def test_wrong():
+    run(torch.nn.Conv2d(4, 6, 3, 2, 1, groups=2), 2)
+"""
+
+
+def test_a_test_that_is_written_for_the_simulator_runs_on_the_emulator(pytester, monkeypatch):
+    monkeypatch.setenv("PATH", search_path())
+    pytester.makepyfile(_ARM_TESTS)
+    done = pytester.runpytest_subprocess("--et-corstone", "-rf", "--tb=line")
+    done.assert_outcomes(passed=1, failed=1)
+    done.stdout.fnmatch_lines(["Tests that ran on etsuite's Ethos-U emulator*: 2", "FAILED *test_wrong*"])

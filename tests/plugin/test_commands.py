@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from etsuite.cli.check import _report
+from etsuite.cli.check import _exit_code, _report
 from etsuite.cli.subjects import find_case
 from etsuite.pipeline.job import Job
 from etsuite.reports.record import Result
@@ -42,6 +42,14 @@ def test_check_gives_a_verdict_per_flow(folder):
     assert "loading" in done.stderr and "portable: lower" in done.stderr
     report = folder.run("etsuite", "report", "run", "--check")
     assert report.returncode == 1 and "mine.py:linear" in report.stdout
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "code"),
+    [(["pass", "fallback"], 0), (["pass", "lowered"], 5), (["unsupported"], 5), (["lowered", "mismatch"], 1)],
+)
+def test_check_exits_0_only_if_the_model_ran_on_every_flow(verdicts, code):
+    assert _exit_code([Result(case="c", flow="f", verdict=verdict) for verdict in verdicts]) == code
 
 
 def test_check_says_what_a_pass_leaves_out_and_where_to_look_next():

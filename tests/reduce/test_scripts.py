@@ -24,6 +24,7 @@ FAULTS = [
     ("decompose_batch_norm", "remainder[int32]", "class DecomposeBatchNorm"),
     ("arm_tosa_fp", "module_kind[already_quantized]", "quantized_decomposed"),
     ("arm_ethos_u55", "conv2d_then[relu_cat]", "--arena-cache-size"),
+    ("arm_ethos_u55", "compiled[conv1d_sigmoid_pad]", "class Npu"),
     ("arm_vgf_fp", "two_moves[select-flatten]", "VgfCompileSpec"),
     ("openvino_int8", "mul[broadcast-channels_last]", "fold_quantize=False"),
 ]
