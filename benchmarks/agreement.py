@@ -6,7 +6,7 @@ python benchmarks/agreement.py RUN RUN...
 import sys
 from pathlib import Path
 
-from etsuite.reports.store import load_run
+from etsuite.reports.store.folder import load_run
 
 
 def main(folders: list[str]) -> int:

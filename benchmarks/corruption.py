@@ -22,7 +22,7 @@ from etsuite.oracle import qdq
 from etsuite.oracle.replay import Replay
 from etsuite.oracle.rounding import Adjusting
 from etsuite.pipeline.job import DEFAULT_STAGES, Job
-from etsuite.reports.record import FAILING
+from etsuite.reports.results.record import FAILING
 from etsuite.workers.pool import Pool, Settings
 
 

@@ -12,11 +12,11 @@ from typing import NamedTuple
 from slips import copy_of_executorch, replaced
 
 from etsuite.cases.catalogue import built_in_cases
-from etsuite.explain.culprit import find_culprit
-from etsuite.explain.report import place, render
+from etsuite.explain.culprit.find import find_culprit
+from etsuite.explain.explanation import place, render
 from etsuite.flow.registry import Registry
 from etsuite.pipeline.job import Job
-from etsuite.reports.record import FAILING
+from etsuite.reports.results.record import FAILING
 from etsuite.workers.pool import Pool, Settings
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from etsuite.flow.registry import Registry
 from etsuite.flows._common import executorch_path
 from etsuite.reach.store import load_parts
-from etsuite.reports.store import load_run
+from etsuite.reports.store.folder import load_run
 
 CASE = "add[2x3x4x5]"
 

@@ -38,8 +38,8 @@ from etsuite.reach.selection import Recording, choose
 from etsuite.reach.snapshot import take_snapshot
 from etsuite.reach.store import load_parts
 from etsuite.reach.summary import Reaches, combine
-from etsuite.reports.baseline import load_baseline
-from etsuite.reports.store import load_run
+from etsuite.reports.baseline.accepted import load_baseline
+from etsuite.reports.store.folder import load_run
 from etsuite.workers.pool import Pool, Settings
 
 LOWERING = ("/_passes/", "/operators/")

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import msgspec
 
-from etsuite.reports.record import STAGES, QuantParams, Result, RunInfo
+from etsuite.reports.results.record import STAGES, QuantParams, Result, RunInfo
 
 FLOWS = [f"flow_{letter}" for letter in "abcdefghij"]
 OPERATORS = [f"op_{first}{second}" for first in "abcdefghij" for second in "abcdefghijklmnopqrst"]

@@ -16,7 +16,7 @@ from etsuite.flows._common import split_by_kernels
 from etsuite.oracle.nodes import count
 from etsuite.oracle.replay import with_same_strides
 from etsuite.pipeline import stages
-from etsuite.reports.record import Evidence
+from etsuite.reports.results.record import Evidence
 
 
 class Harness:

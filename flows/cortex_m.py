@@ -12,7 +12,7 @@ from etsuite.flow.products import Lowering
 from etsuite.flow.runners import list_eager_ops
 from etsuite.flow.trial import Trial
 from etsuite.flows._common import install_extra, shipped_expectations, split_by_kernels, static_shapes_only, warm_up
-from etsuite.reports.record import Evidence
+from etsuite.reports.results.record import Evidence
 from etsuite.steps.running import run_graph
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from etsuite.flow.definition import Limit, LogPatterns, TestFlow
 from etsuite.flow.registry import UsageError, suggest
 from etsuite.flows._common import NO_TELEMETRY, executorch_path, static_shapes_only
 from etsuite.flows.arm import LOG_PATTERNS
-from etsuite.reports.record import Evidence
+from etsuite.reports.results.record import Evidence
 
 if TYPE_CHECKING:
     from etsuite.flow.trial import Trial

@@ -2,7 +2,7 @@
 
 import torch
 
-from etsuite.reports.record import Direction
+from etsuite.reports.results.record import Direction
 
 Outputs = list[list[torch.Tensor]]
 BETTER: dict[str, Direction] = {"top1_agreement": "higher", "embedding_cosine": "higher"}

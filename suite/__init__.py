@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from etsuite.pipeline.editing import Pipeline
     from etsuite.pipeline.stages import calibrate, float_module, lower_with
     from etsuite.plugin.fixture import TestRunner
-    from etsuite.reports.record import Culprit, Result
+    from etsuite.reports.results.record import Culprit, Result
     from etsuite.steps.delegate_models import Delegate
 else:
     __getattr__ = lazy_exports(__name__)

@@ -20,7 +20,7 @@ from etsuite.flow.definition import Requirement
 from etsuite.flow.trial import Stop, Trial
 from etsuite.flows.arm.lowering import ETHOS_U
 from etsuite.flows.arm.runner import REFERENCE_MODEL, ArmRunner, EthosURunner, target_of
-from etsuite.reports.record import Evidence, Result
+from etsuite.reports.results.record import Evidence, Result
 
 _MAX_COMMAND_LINE = 256  # the simulator silently cuts off the rest
 _FAULT = r"^[EF][: ]|Hard fault|Assertion"  # it exits with 0 whatever happened to the program

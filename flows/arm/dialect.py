@@ -14,7 +14,7 @@ from etsuite.flows.arm.lowering import ETHOS_U, tosa_graph
 from etsuite.flows.arm.reference_model import run_reference_model
 from etsuite.oracle import qdq
 from etsuite.oracle.replay import op_name
-from etsuite.reports.record import short_op
+from etsuite.reports.results.record import short_op
 
 _INPUTS, _OUTPUTS = "input_qparams", "output_qparams"
 _STORAGE = ("tosa_special_dtype", "is_input")

@@ -17,7 +17,7 @@ from etsuite.flows.arm.emulator.errors import BadBlob, IllegalProgram, NotModell
 from etsuite.flows.arm.ethos_u import ContradictsGraph, CrossCheck, EmulatedDelegate, compiler_flag
 from etsuite.flows.arm.lowering import ETHOS_U, vela_input
 from etsuite.flows.arm.reference_model import execute_tosa, load_tosa
-from etsuite.reports.record import Culprit, Evidence, Result
+from etsuite.reports.results.record import Culprit, Evidence, Result
 from etsuite.steps.delegate_models import Delegate, Execute, compile_specs_of, run_graph_with_model, run_pte_with_model
 
 EMULATOR, REFERENCE_MODEL = "etsuite Ethos-U emulator", "TOSA reference model"

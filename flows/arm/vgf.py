@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from etsuite.flow.definition import Requirement, needs_module
 from etsuite.flow.runners import HostRuntime
 from etsuite.flows._common import install_extra
-from etsuite.reports.record import Evidence
+from etsuite.reports.results.record import Evidence
 
 if TYPE_CHECKING:
     from etsuite.flow.trial import Trial

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import torch
 
-    from etsuite.reports.record import Direction
+    from etsuite.reports.results.record import Direction
 
 Inputs = tuple[Any, ...]
 # Called with the backend's and the float model's flat outputs, one list per sample.

@@ -11,8 +11,8 @@ from etsuite.cli import check, coverage, doctor, explain, faults, flows, fuzz, r
 from etsuite.cli.common import with_equals_signs
 from etsuite.flow.exits import ONLY_IN_A_SCRIPT, USAGE, guarding_exit
 from etsuite.flow.registry import UsageError
-from etsuite.reports.record import ReportError
-from etsuite.reports.text import printable_lines
+from etsuite.reports.results.record import ReportError
+from etsuite.reports.results.text import printable_lines
 
 _INTERRUPTED = 2
 _PYTEST_ARGUMENTS = {"allow_extra_args": True, "ignore_unknown_options": True}

@@ -19,10 +19,10 @@ from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import UsageError, require
 from etsuite.pipeline.job import DEFAULT_STAGES, Job, Listener
 from etsuite.pipeline.shipped.files import flaw_of
-from etsuite.reports.faults import load_catalogue
-from etsuite.reports.record import Result
-from etsuite.reports.store import RunWriter
-from etsuite.reports.text import count, marked_verdict, printable, printable_lines, quantized_share
+from etsuite.reports.catalogue.faults import load_catalogue
+from etsuite.reports.results.record import Result
+from etsuite.reports.results.text import count, marked_verdict, printable, printable_lines, quantized_share
+from etsuite.reports.store.folder import RunWriter
 from etsuite.workers.pool import Pool, Settings
 
 TracebackStyle = enum.StrEnum("TracebackStyle", ["auto", "long", "short", "line", "native", "no"])
@@ -128,7 +128,7 @@ def _begin_run(folder: Path, case: Case, flows: Sequence[TestFlow], seed: int) -
 
 
 def _finish_run(writer: RunWriter, pool: Pool, seconds: float) -> None:
-    from etsuite.reports.page import write_reports
+    from etsuite.reports.render.page import write_reports
 
     info = writer.info
     info.seconds, info.shortcuts, info.warnings = round(seconds, 2), sorted(pool.shortcuts), sorted(pool.warnings)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from etsuite.cli.common import Json, print_json, width
-from etsuite.reports.text import count, printable, some
+from etsuite.reports.results.text import count, printable, some
 
 _ROWS = 20
 
@@ -22,8 +22,8 @@ def coverage(
 
     from etsuite.reach import summary
     from etsuite.reach.store import load_parts
-    from etsuite.reports.layout import Table
-    from etsuite.reports.store import load_run, why_partial
+    from etsuite.reports.render.layout import Table
+    from etsuite.reports.store.folder import load_run, why_partial
 
     parts, warnings = [], []
     for folder in runs:

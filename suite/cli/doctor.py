@@ -15,8 +15,8 @@ from etsuite.flow.definition import Runner, TestFlow
 from etsuite.flow.registry import UsageError, describe_need, unmet_requirements
 from etsuite.pipeline.job import Job
 from etsuite.pipeline.probes import PROBES
-from etsuite.reports.record import FAILING, Evidence, Result
-from etsuite.reports.text import first_line, printable, verdict_at
+from etsuite.reports.results.record import FAILING, Evidence, Result
+from etsuite.reports.results.text import first_line, printable, verdict_at
 from etsuite.workers.pool import Pool, Settings
 
 if TYPE_CHECKING:

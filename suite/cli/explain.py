@@ -13,16 +13,18 @@ import typer
 from etsuite.cli.common import UNCHECKED, Json, one_flow, print_json, prints_to_stderr, width
 from etsuite.cli.progress import Progress
 from etsuite.cli.subjects import find_case
-from etsuite.explain import cpu, layers, report
-from etsuite.explain.culprit import SEVERAL_METHODS, find_culprit
-from etsuite.explain.dump import Dump
+from etsuite.explain import explanation as report
+from etsuite.explain.cpu import jobs as cpu
+from etsuite.explain.culprit.dump import Dump
+from etsuite.explain.culprit.find import SEVERAL_METHODS, find_culprit
+from etsuite.explain.layers import jobs as layers
 from etsuite.flow.registry import UsageError, require
 from etsuite.fuzz.triggers import Twins
 from etsuite.pipeline.job import Job, Listener
-from etsuite.reports import faults_text
-from etsuite.reports.faults import load_catalogue
-from etsuite.reports.record import FAILING, STAGES, Result
-from etsuite.reports.text import count, printable_lines
+from etsuite.reports.catalogue.faults import load_catalogue
+from etsuite.reports.render import faults_text
+from etsuite.reports.results.record import FAILING, STAGES, Result
+from etsuite.reports.results.text import count, printable_lines
 from etsuite.workers.pool import Pool, Settings
 
 

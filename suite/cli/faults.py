@@ -15,8 +15,9 @@ def faults(
     markdown: Annotated[bool, typer.Option("--markdown", help="Print a page with a table for each severity.")] = False,
 ) -> None:
     """List the catalogued faults of backends, the most serious first."""
-    from etsuite.reports import faults_text, globs
-    from etsuite.reports.faults import load_catalogue
+    from etsuite.reports.catalogue.faults import load_catalogue
+    from etsuite.reports.render import faults_text
+    from etsuite.reports.results import globs
 
     if as_json and markdown:
         raise UsageError("give --json or --markdown, not both")

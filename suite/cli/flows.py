@@ -8,7 +8,7 @@ from etsuite.cli.common import Json, print_json, prints_to_stderr, registry
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.options import SEPARATOR
 from etsuite.flow.registry import UsageError, describe_need, unmet_requirements
-from etsuite.reports.text import printable
+from etsuite.reports.results.text import printable
 
 
 def flows(

@@ -14,8 +14,8 @@ from etsuite.cli.progress import Progress
 from etsuite.flow.registry import UsageError, require
 from etsuite.graphs.ids import OPTIONS
 from etsuite.reach.reads import watch_reads
-from etsuite.reports.files import locked, writing
-from etsuite.reports.text import printable
+from etsuite.reports.results.text import printable
+from etsuite.reports.store.files import locked, writing
 
 _INTERRUPTED = 2
 
@@ -50,7 +50,7 @@ def fuzz(
     from etsuite.fuzz.state import Settings, open_state
     from etsuite.reach.store import load_parts
     from etsuite.reach.summary import combine
-    from etsuite.reports.faults import load_catalogue
+    from etsuite.reports.catalogue.faults import load_catalogue
 
     catalogue, lines = load_catalogue(), combine(load_parts(reached)).lines if reached else {}
     options = tuple(name for name, is_on in zip(OPTIONS, (dynamic, channels_last, float16), strict=True) if is_on)

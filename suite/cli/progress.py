@@ -8,7 +8,7 @@ import typer
 
 from etsuite.cli.common import width
 from etsuite.pipeline.job import Listener
-from etsuite.reports.text import clip, printable
+from etsuite.reports.results.text import clip, printable
 
 
 class Progress(Listener):

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from etsuite.reports.text import count, printable
+from etsuite.reports.results.text import count, printable
 
 
 def register(app: typer.Typer) -> None:
@@ -30,7 +30,7 @@ def reduce(
     from etsuite.cli.common import one_flow
     from etsuite.cli.subjects import find_case
     from etsuite.flow.registry import require
-    from etsuite.reports.store import writing
+    from etsuite.reports.store.folder import writing
 
     started = time.monotonic()
     require(flows := [one_flow(flow, "Reduce")])

@@ -8,12 +8,11 @@ from pathlib import Path
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.options import SEPARATOR
 from etsuite.flow.registry import Registry
-from etsuite.reports.baseline import baseline_of_run, load_baseline
-from etsuite.reports.baseline_choice import choose_baseline
-from etsuite.reports.diff import Diff, diff_against
-from etsuite.reports.record import ReportError
-from etsuite.reports.store import Run
-from etsuite.reports.text import some
+from etsuite.reports.baseline.accepted import baseline_of_run, choose_baseline, load_baseline
+from etsuite.reports.render.diff import Diff, diff_against
+from etsuite.reports.results.record import ReportError
+from etsuite.reports.results.text import some
+from etsuite.reports.store.folder import Run
 
 
 def diff_stored(old: Run | Path | None, new: Run, flows: Sequence[str] = ()) -> Diff:

@@ -10,9 +10,9 @@ from typing import Annotated
 import msgspec
 import typer
 
-from etsuite.reports.record import ReportError
-from etsuite.reports.store import Run, gc_paused, load_run, save_run, why_partial
-from etsuite.reports.text import count, printable
+from etsuite.reports.results.record import ReportError
+from etsuite.reports.results.text import count, printable
+from etsuite.reports.store.folder import Run, gc_paused, load_run, save_run, why_partial
 
 _ROWS = 20
 
@@ -64,8 +64,8 @@ def diff(
     With two different flows, as RUN:FLOW RUN:FLOW, show them side by side. That exits 1 only if a run is partial.
     """
     from etsuite.cli.stored import diff_stored, stored_flow
-    from etsuite.reports.diff import Diff
-    from etsuite.reports.side_by_side import SideBySide, side_by_side
+    from etsuite.reports.render.diff import Diff
+    from etsuite.reports.render.side_by_side import SideBySide, side_by_side
 
     (old, old_flow), (new, new_flow) = _folder_and_flow(old), _folder_and_flow(new)
     if bool(old_flow) != bool(new_flow) or (old_flow and flow):
@@ -106,7 +106,7 @@ def accept(
     A case that the run did not check keeps its old result, and a figure that slipped a little keeps its old value.
     """
     from etsuite.cli.stored import diff_stored
-    from etsuite.reports.accept import next_baseline
+    from etsuite.reports.baseline.accept import next_baseline
 
     old = _load_baseline(baseline, lean=False) if baseline else None
     found = diff_stored(old, _load(run, lean=False), flow or [])
@@ -146,11 +146,11 @@ def merge(
 ) -> None:
     """Join the shards and flows of one night into one run."""
     from etsuite.reach.store import copy_parts
-    from etsuite.reports.documents import summary_json
-    from etsuite.reports.files import PAGE_FILE, TABLE_FILES, refuse_run_file
-    from etsuite.reports.merge import merge_runs
-    from etsuite.reports.page import write_reports
-    from etsuite.reports.tables import terminal_summary
+    from etsuite.reports.render.documents import summary_json
+    from etsuite.reports.render.page import write_reports
+    from etsuite.reports.render.tables import terminal_summary
+    from etsuite.reports.store.files import PAGE_FILE, TABLE_FILES, refuse_run_file
+    from etsuite.reports.store.merge import merge_runs
 
     merged = merge_runs([_load(folder, lean=False) for folder in runs], out, allow_missing)
     _warn(merged.warnings)
@@ -186,8 +186,8 @@ def report(
 ) -> None:
     """Show a run, or write it as one offline HTML page, as Markdown or as CSV."""
     from etsuite.cli.stored import diff_stored
-    from etsuite.reports import documents
-    from etsuite.reports.files import refuse_run_file, replace_file, writing
+    from etsuite.reports.render import documents
+    from etsuite.reports.store.files import refuse_run_file, replace_file, writing
 
     if as_json and format:
         raise typer.BadParameter("give --json or --format, not both")
@@ -206,7 +206,7 @@ def report(
     loaded = _load(run)
     found = diff_stored(_load_baseline(baseline), loaded) if baseline else None
     if kind == "html":
-        from etsuite.reports.page import render_html
+        from etsuite.reports.render.page import render_html
 
         text = render_html(loaded, found)
     elif kind == "md":
@@ -248,10 +248,10 @@ def expect(
     ] = True,
 ) -> None:
     """Write or update expectations from runs. Keeps your comments and reasons."""
-    from etsuite.reports.expect import record_expectations
-    from etsuite.reports.faults import load_catalogue
-    from etsuite.reports.layout import Table
-    from etsuite.reports.thresholds import load_thresholds
+    from etsuite.reports.baseline.expect import record_expectations
+    from etsuite.reports.baseline.thresholds import load_thresholds
+    from etsuite.reports.catalogue.faults import load_catalogue
+    from etsuite.reports.render.layout import Table
 
     catalogue, loaded = load_catalogue(), [_load(folder, lean=False) for folder in runs]
     for result in (result for run in loaded for result in run.results):
@@ -284,7 +284,7 @@ def history(
     as_json: Json = False,
 ) -> None:
     """Over many runs: since when each case fails, which are flaky, and the trend of each flow."""
-    from etsuite.reports.history import read_history
+    from etsuite.reports.render.history import read_history
 
     found = read_history(runs, case)
     _warn(found.warnings)
@@ -305,7 +305,7 @@ def _load(folder: Path, lean: bool = True) -> Run:
 
 def _load_baseline(path: Path, lean: bool = True) -> Run | Path:
     """Load a run. Expectations stay a path, since which of them hold depends on the run that they meet."""
-    from etsuite.reports.baseline import holds_a_run
+    from etsuite.reports.baseline.accepted import holds_a_run
 
     if path.exists() and not holds_a_run(path):
         return path

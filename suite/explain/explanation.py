@@ -1,8 +1,13 @@
 """What `explain` finds out about a failure."""
 
+import contextlib
+import textwrap
+from pathlib import Path
+
 import msgspec
 
-from etsuite.reports.record import Culprit
+from etsuite.reports.results.record import FAILING, Culprit, Result
+from etsuite.reports.results.text import count, first_line, full_place, printable, verdict_at
 
 
 class NodeInfo(msgspec.Struct, frozen=True):
@@ -34,3 +39,56 @@ class Explanation(msgspec.Struct, kw_only=True):
 
 def suspect(code: Culprit, reason: str) -> Suspect:
     return Suspect(code.name, code.file, code.line, reason)
+
+
+_SUSPECTS, _NODE_START, _NODE_END = 5, 240, 100
+
+
+def render(result: Result, explanation: Explanation, width: int = 120) -> str:
+    """The answer comes first, and then the failure that it explains."""
+    wrong_numbers = result.verdict in ("mismatch", "imprecise")
+    failed = result.verdict in FAILING and result.verdict != "quant_loss"
+    outcome = "wrong numbers" if wrong_numbers else verdict_at(result.verdict, result.stage if failed else "")
+    lines = [f"{outcome}: {result.case} on {result.flow}"]
+    if explanation.culprit:
+        lines.append(place(explanation.culprit))
+    lines += _wrap(explanation.sentence, width)
+    for line in explanation.nodes:
+        lines += _wrap(_shortened(line), width, "  ", "        ")
+    if explanation.node:
+        lines += _node(explanation.node)
+    if result.message:
+        label = f"The verdict is {verdict_at(result.verdict, result.stage)}" if wrong_numbers else "The message"
+        lines += ["", *_wrap(f"{label}: {first_line(result.message)}", width)]
+    if suspects := explanation.suspects:
+        lines += ["", "Other suspects:" if explanation.culprit else "Suspects:"]
+        lines += [line for other in suspects[:_SUSPECTS] for line in (f"  {place(other)}", f"    {other.reason}")]
+        if len(suspects) > _SUSPECTS:
+            lines.append(f"  --json lists {count(len(suspects) - _SUSPECTS, 'more suspect')}.")
+    for note in explanation.notes:
+        lines += ["", *_wrap(note, width)]
+    return "\n".join(map(printable, lines))
+
+
+def place(code: Culprit | Suspect) -> str:
+    return full_place(code.name, code.file, code.line)
+
+
+def _shortened(line: str) -> str:
+    """The end is kept, since that is where a node's output is described. --json has the whole line."""
+    return line if len(line) <= _NODE_START + _NODE_END else f"{line[:_NODE_START]} ... {line[-_NODE_END:]}"
+
+
+def _wrap(text: str, width: int, first: str = "", later: str = "") -> list[str]:
+    wrapper = textwrap.TextWrapper(max(width, 40), first, later, break_long_words=False, break_on_hyphens=False)
+    return wrapper.wrap(printable(text))
+
+
+def _node(node: NodeInfo) -> list[str]:
+    head = f"The node is {node.op}" + (f" in the module {node.module}" if node.module else "")
+    if not node.file:
+        return [f"{head}."]
+    file = Path(node.file)
+    with contextlib.suppress(ValueError):
+        file = file.relative_to(Path.cwd())
+    return [f"{head}, from {file}:{node.line}", *([f"  {node.code}"] if node.code else [])]

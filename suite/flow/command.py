@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from etsuite.flow.trial import Stop, Trial
-from etsuite.reports.record import Evidence
+from etsuite.reports.results.record import Evidence
 from etsuite.steps.delegate_models import tensor_from_bytes
 from etsuite.steps.running import DATA_FILE
 

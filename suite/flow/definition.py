@@ -13,7 +13,7 @@ from etsuite.flow.options import Option
 from etsuite.flow.runners import DelegateModel, HostRuntime
 from etsuite.flow.steps import FACTORIES, USUAL_STEPS, Step, arguments_of
 from etsuite.flow.trial import Trial
-from etsuite.reports.record import STAGES, Evidence
+from etsuite.reports.results.record import STAGES, Evidence
 from etsuite.steps.delegate_models import Delegate
 
 if TYPE_CHECKING:

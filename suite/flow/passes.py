@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.products import Lowering, Split
 from etsuite.flow.trial import Stop, Trial
-from etsuite.reports.record import short_op
+from etsuite.reports.results.record import short_op
 from etsuite.steps.lowering import lower_program
 
 if TYPE_CHECKING:

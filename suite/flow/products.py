@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-from etsuite.reports.record import Culprit, Evidence, QuantParams
+from etsuite.reports.results.record import Culprit, Evidence, QuantParams
 
 if TYPE_CHECKING:
     from torch import fx

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from etsuite.flow.trial import Stop, Trial
-from etsuite.reports.record import Evidence, Result
+from etsuite.reports.results.record import Evidence, Result
 from etsuite.steps.bridge import NoBridge, find_compiler
 from etsuite.steps.delegate_models import Load, registered, run_graph_with_model, run_pte_with_model
 from etsuite.steps.running import CallDelegate, load_pte, run_graph, run_pte

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from etsuite.flow.products import Comparison, Execution, Exported, Lowering, Quantization, Serialized, Split, Traits
-from etsuite.reports.record import AtFault, Culprit, Result, Verdict
+from etsuite.reports.results.record import AtFault, Culprit, Result, Verdict
 
 if TYPE_CHECKING:
     import torch

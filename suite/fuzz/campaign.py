@@ -21,9 +21,9 @@ from etsuite.graphs.generator import graph_case, sketch_of
 from etsuite.pipeline.job import Job, Listener
 from etsuite.reach import REACH
 from etsuite.reduce.reduction import Reducer
-from etsuite.reports.faults import Catalogue
-from etsuite.reports.record import FAILING, Result
-from etsuite.reports.text import first_line
+from etsuite.reports.catalogue.faults import Catalogue
+from etsuite.reports.results.record import FAILING, Result
+from etsuite.reports.results.text import first_line
 
 _TRACED = 4  # one graph in so many, since tracing makes it take half as long again
 _MOST_UNUSABLE = 10  # graphs in a row that fail before the flow has a part in them

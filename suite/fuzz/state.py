@@ -6,9 +6,9 @@ from pathlib import Path
 import msgspec
 
 from etsuite.flow.registry import UsageError
-from etsuite.reports.files import replace_file, writing
-from etsuite.reports.patterns import Node, Pattern, family
-from etsuite.reports.record import Culprit, ReportError, Result
+from etsuite.reports.catalogue.patterns import Node, Pattern, family
+from etsuite.reports.results.record import Culprit, ReportError, Result
+from etsuite.reports.store.files import replace_file, writing
 
 STATE_FILE = "fuzz.json"
 FINDINGS_FILE = "findings.json"

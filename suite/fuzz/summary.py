@@ -6,10 +6,10 @@ from pathlib import Path
 import msgspec
 
 from etsuite.fuzz.state import FINDINGS_FILE, Cause, State
-from etsuite.reports.files import replace_file
-from etsuite.reports.layout import Table, wrapped
-from etsuite.reports.text import clip, count, first_line, markdown, place, printable, some, verdict_at
-from etsuite.reports.verdicts import WRONG_NUMBERS
+from etsuite.reports.render.layout import Table, wrapped
+from etsuite.reports.results.text import clip, count, first_line, markdown, place, printable, some, verdict_at
+from etsuite.reports.results.verdicts import WRONG_NUMBERS
+from etsuite.reports.store.files import replace_file
 
 
 def in_order(state: State) -> list[Cause]:

@@ -11,7 +11,7 @@ from etsuite.reach.snapshot import take_snapshot
 from etsuite.reach.store import PartWriter, has_parts, load_parts
 from etsuite.reach.tracer import Reach
 from etsuite.reach.tracker import Tracker
-from etsuite.reports.text import some
+from etsuite.reports.results.text import some
 
 
 class TestedCode:

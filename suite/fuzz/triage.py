@@ -16,11 +16,11 @@ from etsuite.reduce.bug_report import render_report
 from etsuite.reduce.reduction import NotReduced, Reducer
 from etsuite.reduce.search import Search, same_failure
 from etsuite.reduce.verify import verify
-from etsuite.reports.faults import TRIGGERS, Catalogue, Takes
-from etsuite.reports.files import replace_file
-from etsuite.reports.patterns import Graph, Pattern
-from etsuite.reports.record import Result
-from etsuite.reports.verdicts import WRONG_NUMBERS
+from etsuite.reports.catalogue.faults import TRIGGERS, Catalogue, Takes
+from etsuite.reports.catalogue.patterns import Graph, Pattern
+from etsuite.reports.results.record import Result
+from etsuite.reports.results.verdicts import WRONG_NUMBERS
+from etsuite.reports.store.files import replace_file
 from etsuite.sketch.graph import Sketch, names_in
 
 SEED = 0  # of every graph's inputs, so that its id alone repeats a failure

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from etsuite.cases.case import Case
 from etsuite.pipeline.job import DEFAULT_STAGES, Job
-from etsuite.reports.record import STAGES
+from etsuite.reports.results.record import STAGES
 from etsuite.workers.pool import Pool
 
 if TYPE_CHECKING:

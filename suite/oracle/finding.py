@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from etsuite.reports.record import Verdict
+from etsuite.reports.results.record import Verdict
 
 EXACT_DB = 300.0  # JSON has no infinity
 _SEVERITY = ("pass", "quant_loss", "imprecise", "mismatch")

@@ -17,7 +17,7 @@ from etsuite.oracle.reference import Reference
 from etsuite.oracle.replay import Outputs, Replay, op_name
 from etsuite.oracle.rounding import Adjusting, with_other_steps, without_jumps
 from etsuite.oracle.ties import Selection
-from etsuite.reports.record import AFTER_QUANTIZING
+from etsuite.reports.results.record import AFTER_QUANTIZING
 
 _MOSTLY_NOISE_DB = 40.0  # where eager is further than this from float64, an output may be nothing but rounding errors
 _DRAWS, _DRAWS_IF_LARGE = 32, 12  # of other roundings

@@ -14,8 +14,8 @@ from torch import fx
 from etsuite.oracle import qdq
 from etsuite.oracle.replay import Outputs, Replay, is_float, op_name, producer
 from etsuite.oracle.rounding import Adjust, Adjusting
-from etsuite.reports.patterns import FAMILIES
-from etsuite.reports.record import short_op
+from etsuite.reports.catalogue.patterns import FAMILIES
+from etsuite.reports.results.record import short_op
 
 # How near a tie a value must be, in steps of its scale, by what computed it.
 _FLOAT_ERROR = 2.0**-21  # of the whole range

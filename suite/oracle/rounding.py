@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from etsuite.oracle import qdq
 from etsuite.oracle.floats import limit_for
 from etsuite.oracle.replay import Outputs, Replay, is_float, op_name
-from etsuite.reports.record import short_op
+from etsuite.reports.results.record import short_op
 
 # A backend may miss even a round result of these, such as 1 for tanh(20). Plain arithmetic gives such a result exactly.
 _APPROXIMATED = {"tanh", "sigmoid", "hardsigmoid", "erf", "erfc", "softmax", "exp", "exp2", "expm1", "sin", "cos"}

@@ -9,7 +9,7 @@ from typing import Any
 
 from etsuite.flow.definition import Stage
 from etsuite.flow.trial import Trial
-from etsuite.reports.record import short_op
+from etsuite.reports.results.record import short_op
 
 
 class CheckFailed(AssertionError):

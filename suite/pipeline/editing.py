@@ -7,7 +7,7 @@ from etsuite.flow.definition import Stage
 from etsuite.flow.registry import suggest
 from etsuite.flow.trial import Trial
 from etsuite.pipeline.job import DEFAULT_STAGES, StageList
-from etsuite.reports.record import Result
+from etsuite.reports.results.record import Result
 
 
 class Pipeline:

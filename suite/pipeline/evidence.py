@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
 
-from etsuite.reports.record import Culprit
+from etsuite.reports.results.record import Culprit
 
 Frame = tuple[str, int, str]  # the file, the line and the function
 

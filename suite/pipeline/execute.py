@@ -16,7 +16,7 @@ from etsuite.pipeline.job import Job
 from etsuite.pipeline.own_code import SuiteError
 from etsuite.pipeline.root_cause import logged_place, root_cause
 from etsuite.pipeline.stages import methods
-from etsuite.reports.record import Result, Verdict
+from etsuite.reports.results.record import Result, Verdict
 
 # What follows a stage, whoever's function ran it.
 _AFTER = {"build": stages.after_build, "export": stages.after_export, "lower": stages.after_lower}

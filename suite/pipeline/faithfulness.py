@@ -12,7 +12,7 @@ from etsuite.cases.case import Inputs
 from etsuite.oracle.judge import Oracle
 from etsuite.oracle.reference import Reference
 from etsuite.pipeline.samples import restoring_buffers, run_eager
-from etsuite.reports.text import first_line
+from etsuite.reports.results.text import first_line
 
 
 def export_difference(reference: Reference) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from etsuite.cases.case import Case
 from etsuite.flow.definition import Stage, TestFlow
-from etsuite.reports.record import STAGES, Result, short_op
+from etsuite.reports.results.record import STAGES, Result, short_op
 
 # A stage without a function is the flow's own.
 StageList = tuple[tuple[str, Stage | None], ...]

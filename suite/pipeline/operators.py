@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from etsuite.oracle.nodes import BOOKKEEPING, computing, count, delegates_of, nodes_of
 from etsuite.oracle.reference import Reference
 from etsuite.oracle.replay import op_name
-from etsuite.reports.record import short_op
+from etsuite.reports.results.record import short_op
 
 __all__ = ["computing", "core_ops", "count", "credited", "delegates_of", "in_float", "nodes_of"]
 

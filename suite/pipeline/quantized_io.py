@@ -7,7 +7,7 @@ from typing import Any
 from etsuite.flow.products import Exported
 from etsuite.flow.trial import Trial
 from etsuite.oracle.replay import input_nodes as input_nodes
-from etsuite.reports.record import QuantParams
+from etsuite.reports.results.record import QuantParams
 from etsuite.steps.integer_io import Formats, strip_conversions, to_floats, to_integers
 
 

@@ -7,7 +7,7 @@ from etsuite.oracle import nodes
 from etsuite.oracle.finding import Finding
 from etsuite.oracle.judge import Judgement
 from etsuite.pipeline import operators
-from etsuite.reports.record import Result
+from etsuite.reports.results.record import Result
 
 
 def report_traits(trial: Trial) -> None:

@@ -4,7 +4,7 @@ import re
 
 from etsuite.flow.definition import LogPatterns
 from etsuite.pipeline.evidence import innermost
-from etsuite.reports.record import Culprit
+from etsuite.reports.results.record import Culprit
 
 _MAX_LENGTH = 600
 # "[op_add.cpp:41] Check failed ...", with or without a "E 00:00:01.234 executorch:" prefix

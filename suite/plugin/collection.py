@@ -22,7 +22,7 @@ from etsuite.plugin.arguments import OPINFO_PREFIX, narrowing_arguments, take_bu
 from etsuite.plugin.execution import SLOT, Executor, Slot
 from etsuite.plugin.messages import Key, Message, Plan, Refusal, Shared
 from etsuite.plugin.nodes import BuiltInModule, CaseItem, GeneratedGraphs, item_name
-from etsuite.reports.record import short_op
+from etsuite.reports.results.record import short_op
 
 if TYPE_CHECKING:
     from etsuite.reach.selection import Choice

@@ -24,9 +24,9 @@ from etsuite.plugin.failure_text import can_be_explained, explain_command
 from etsuite.plugin.messages import Finished, Message, Shared, TestEnded, TestStarted, call_id
 from etsuite.plugin.options import runs_tests
 from etsuite.plugin.patches import unseen_by_workers
-from etsuite.reports.faults import load_catalogue
-from etsuite.reports.record import FAILING, Result
-from etsuite.reports.text import some
+from etsuite.reports.catalogue.faults import load_catalogue
+from etsuite.reports.results.record import FAILING, Result
+from etsuite.reports.results.text import some
 from etsuite.workers.in_process import InProcess
 from etsuite.workers.pool import Pool, Settings
 

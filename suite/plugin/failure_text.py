@@ -6,8 +6,8 @@ import sysconfig
 from pathlib import Path
 
 from etsuite.pipeline.evidence import is_etsuite_file, package_path
-from etsuite.reports.record import FAILING, Result
-from etsuite.reports.text import clip, count, describe, printable
+from etsuite.reports.results.record import FAILING, Result
+from etsuite.reports.results.text import clip, count, describe, printable
 
 _SHORT_FRAMES = 8
 _WRAPPER_WIDTH = 200

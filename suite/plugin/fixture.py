@@ -13,7 +13,7 @@ from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.editing import Pipeline
 from etsuite.plugin.execution import SLOT, Executor, Slot
 from etsuite.plugin.naming import case_id
-from etsuite.reports.record import Result
+from etsuite.reports.results.record import Result
 
 _NAME = "test_runner"
 _EXTRA_DRAWS = 2

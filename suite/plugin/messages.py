@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from etsuite.reports.baseline import Baseline
-from etsuite.reports.record import Result
+from etsuite.reports.baseline.accepted import Baseline
+from etsuite.reports.results.record import Result
 
 if TYPE_CHECKING:
     from etsuite.reach.selection import Choice, Recording

@@ -8,8 +8,8 @@ import pytest
 
 from etsuite.plugin.execution import SLOT, Executor, Slot
 from etsuite.plugin.failure_text import failure_text
-from etsuite.reports.record import FAILING, Result
-from etsuite.reports.text import first_line, printable, verdict_at
+from etsuite.reports.results.record import FAILING, Result
+from etsuite.reports.results.text import first_line, printable, verdict_at
 
 _LETTERS = {"fallback": "b", "lowered": "l", "unsupported": "u"}
 _IN_FLOAT = ("etsuite_left_in_float", "true")  # a property in JUnit

@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from etsuite.flow.definition import TestFlow
-from etsuite.reports.record import RunInfo
+from etsuite.reports.results.record import RunInfo
 
 
 def new_run(command: str, seed: int, flows: Sequence[TestFlow]) -> RunInfo:

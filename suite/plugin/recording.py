@@ -20,12 +20,11 @@ from etsuite.plugin.messages import Finished, Key, Message, Plan, Refusal, Share
 from etsuite.plugin.options import runs_tests
 from etsuite.plugin.run_folder import RunFolder
 from etsuite.plugin.versions import version_notes
-from etsuite.reports.baseline import Baseline, load_baseline
-from etsuite.reports.baseline_choice import choose_baseline
-from etsuite.reports.files import PAGE_FILE
-from etsuite.reports.record import ReportError, Result
-from etsuite.reports.store import Run, RunWriter, load_run
-from etsuite.reports.text import printable, some
+from etsuite.reports.baseline.accepted import Baseline, choose_baseline, load_baseline
+from etsuite.reports.results.record import ReportError, Result
+from etsuite.reports.results.text import printable, some
+from etsuite.reports.store.files import PAGE_FILE
+from etsuite.reports.store.folder import Run, RunWriter, load_run
 
 if TYPE_CHECKING:
     from etsuite.reach.selection import Choice
@@ -203,7 +202,7 @@ class Recorder:
                 so_far = Run(writer.folder, writer.info, writer.results)
                 writer.info.gaps = self.shared.baseline.gaps(so_far, [flow.name for flow in self._flows])
             self._run = writer.finish(interrupted=from_outside or self._collection_failed)
-        from etsuite.reports.page import write_reports
+        from etsuite.reports.render.page import write_reports
 
         write_reports(self._run)
         self._remember_durations(self._run)
@@ -234,7 +233,7 @@ class Recorder:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._run:
-            from etsuite.reports.tables import terminal_summary
+            from etsuite.reports.render.tables import terminal_summary
 
             terminalreporter.write_sep("=", "etsuite")
             width = shutil.get_terminal_size((120, 24)).columns

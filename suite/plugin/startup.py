@@ -22,7 +22,7 @@ from etsuite.plugin.collection import Collector
 from etsuite.plugin.execution import Executor
 from etsuite.plugin.fixture import Fixture
 from etsuite.plugin.recording import Recorder
-from etsuite.reports.record import ReportError
+from etsuite.reports.results.record import ReportError
 from etsuite.workers.in_process import require_env
 
 _DATA = {"et_calibration_data": "ETSUITE_CALIBRATION_DATA", "et_evaluation_data": "ETSUITE_EVALUATION_DATA"}

@@ -4,7 +4,7 @@ import importlib.metadata
 import warnings
 
 from etsuite import shortcuts
-from etsuite.reports.entries import release
+from etsuite.reports.baseline.entries import release
 
 TESTED = {"executorch": ("1.5.1", "1.6.0"), "torch": ("2.14.1", "2.15.0"), "torchao": ("0.18.0",)}
 

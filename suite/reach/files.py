@@ -16,7 +16,7 @@ from pathlib import Path
 
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import UsageError
-from etsuite.reports.files import RESULTS_FILE
+from etsuite.reports.store.files import RESULTS_FILE
 
 _SHARED_PASSES = "executorch.backends.transforms"
 _ALWAYS_HASHED = ("executorch", "etsuite")  # people edit these in place, wherever they are installed

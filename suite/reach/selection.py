@@ -11,9 +11,9 @@ from typing import Self
 from etsuite.reach.changes import Changes
 from etsuite.reach.checks import Checks, Key
 from etsuite.reach.store import Part, load_parts
-from etsuite.reports.record import FAILING, Result
-from etsuite.reports.store import load_run
-from etsuite.reports.text import count, some
+from etsuite.reports.results.record import FAILING, Result
+from etsuite.reports.results.text import count, some
+from etsuite.reports.store.folder import load_run
 
 _LINES_OF_A_KIND = 8
 

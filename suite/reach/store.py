@@ -14,8 +14,8 @@ from pathlib import Path
 
 import msgspec
 
-from etsuite.reports.files import COVERAGE_FOLDER, replace_file, writing
-from etsuite.reports.record import ReportError
+from etsuite.reports.results.record import ReportError
+from etsuite.reports.store.files import COVERAGE_FOLDER, replace_file, writing
 
 UNSTEADY = ""  # in the place of the digest of a file that was edited during the run
 _FORMAT = 1

@@ -14,9 +14,9 @@ import coverage
 
 from etsuite.reach import files
 from etsuite.reach.store import Part
-from etsuite.reports.files import refuse_run_file, replace_file, writing
-from etsuite.reports.layout import Table
-from etsuite.reports.record import ReportError
+from etsuite.reports.render.layout import Table
+from etsuite.reports.results.record import ReportError
+from etsuite.reports.store.files import refuse_run_file, replace_file, writing
 
 
 @dataclass

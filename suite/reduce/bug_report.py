@@ -6,13 +6,13 @@ import re
 import shlex
 from pathlib import Path
 
-from etsuite.explain.report import place
+from etsuite.explain.explanation import place
 from etsuite.reduce.reduction import Reduction
 from etsuite.reduce.script import Script
 from etsuite.reduce.verify import Verification
-from etsuite.reports.causes import whose_fault
-from etsuite.reports.layout import Table
-from etsuite.reports.text import count, first_line, markdown, printable, some, verdict_at
+from etsuite.reports.catalogue.causes import whose_fault
+from etsuite.reports.render.layout import Table
+from etsuite.reports.results.text import count, first_line, markdown, printable, some, verdict_at
 from etsuite.sketch.graph import is_channels_last
 
 _PACKAGES = ("executorch", "torch", "torchao")

@@ -17,7 +17,7 @@ from etsuite.oracle.judge import Oracle
 from etsuite.oracle.qdq import Lineage
 from etsuite.oracle.quantized import DB_PER_BIT, is_one_operator
 from etsuite.oracle.replay import is_float
-from etsuite.reports.record import Result
+from etsuite.reports.results.record import Result
 
 _CLOSE = """\
 from etsuite.steps.checking import check_close

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from etsuite.cases.case import Case
-from etsuite.explain.culprit import find_culprit
+from etsuite.explain.culprit.find import find_culprit
 from etsuite.explain.explanation import Explanation
 from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.job import DEFAULT_STAGES, REWRITTEN_OUTPUTS, Job, Listener, StageList
@@ -19,9 +19,9 @@ from etsuite.reduce.capture import save_samples, save_sketch
 from etsuite.reduce.check import check_source, save_outputs
 from etsuite.reduce.script import Script, ScriptWriter
 from etsuite.reduce.search import NotFaithful, Search
-from etsuite.reports.record import FAILING, STAGES, Result
-from etsuite.reports.store import writing
-from etsuite.reports.text import count, first_line, verdict_at
+from etsuite.reports.results.record import FAILING, STAGES, Result
+from etsuite.reports.results.text import count, first_line, verdict_at
+from etsuite.reports.store.folder import writing
 from etsuite.sketch.graph import GETITEM, Ref, Sketch, Step
 from etsuite.sketch.render import build_subject
 from etsuite.workers.pool import Pool, Settings

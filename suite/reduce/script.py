@@ -12,8 +12,8 @@ import torch
 from etsuite.flow.definition import TestFlow
 from etsuite.reduce.source import imports_etsuite, statements
 from etsuite.reduce.stages import flow_source, quantized_io, runs_the_pte
-from etsuite.reports.record import STAGES, Result
-from etsuite.reports.text import printable
+from etsuite.reports.results.record import STAGES, Result
+from etsuite.reports.results.text import printable
 from etsuite.sketch import render
 from etsuite.sketch.graph import Sketch
 from etsuite.steps import eager, integer_io, lowering, quantizing, running

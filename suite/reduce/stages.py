@@ -10,7 +10,7 @@ from etsuite.flow.definition import TestFlow
 from etsuite.flow.runners import HostRuntime
 from etsuite.flow.steps import FACTORIES, Step, arguments_of
 from etsuite.reduce.source import NoSource, Source, statements
-from etsuite.reports.record import Result
+from etsuite.reports.results.record import Result
 
 # The functions that a script's `main` calls, with their parameters.
 _FUNCTIONS = {"quantize": "module, calibrate", "lower": "program", "serialize": "edge", "run": "edge, pte, samples"}

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from etsuite.reports.causes import signature
-from etsuite.reports.record import Result
-from etsuite.reports.text import printable_lines
+from etsuite.reports.catalogue.causes import signature
+from etsuite.reports.results.record import Result
+from etsuite.reports.results.text import printable_lines
 
 _WITHOUT_ETSUITE = "import runpy, sys; sys.modules['etsuite'] = None; runpy.run_path(sys.argv[1], run_name='__main__')"
 _STARTUP = 180.0  # seconds: the script imports everything anew, and has none of the suite's shortcuts

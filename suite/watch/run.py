@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 from etsuite.reach import files
-from etsuite.reports.files import replace_file
+from etsuite.reports.store.files import replace_file
 from etsuite.watch.state import Watch
 from etsuite.workers.launching import Kind, fork_spare
 

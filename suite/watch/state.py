@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from etsuite.reports.files import replace_file
+from etsuite.reports.store.files import replace_file
 
 _VARIABLE = "ETSUITE_WATCH_STATE"
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import UsageError
 from etsuite.pipeline.job import Job
-from etsuite.reports.record import Result
+from etsuite.reports.results.record import Result
 from etsuite.workers import loading
 from etsuite.workers.pool import apply_known_failures
 

@@ -10,8 +10,8 @@ import psutil
 
 from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.job import Job, Listener
-from etsuite.reports.comparison import agree
-from etsuite.reports.record import FAILING, Result
+from etsuite.reports.results.comparison import agree
+from etsuite.reports.results.record import FAILING, Result
 from etsuite.workers.supervisor import Supervisor
 
 _MAX_ZYGOTES = 4

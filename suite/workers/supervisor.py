@@ -19,7 +19,7 @@ from etsuite.pipeline.evidence import culprit_of_frames
 from etsuite.pipeline.job import Job, Listener
 from etsuite.pipeline.root_cause import logged_cause, root_cause
 from etsuite.reach import REACH
-from etsuite.reports.record import FAILING, Result, Verdict
+from etsuite.reports.results.record import FAILING, Result, Verdict
 from etsuite.shortcuts import describe_off
 from etsuite.workers import processes, stack
 from etsuite.workers.launching import Kind, launch

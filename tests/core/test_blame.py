@@ -9,7 +9,7 @@ from torch import nn
 from etsuite import Subject, Unavailable, pass_flow
 from etsuite.operators import memory
 from etsuite.pipeline.job import DEFAULT_STAGES, Job
-from etsuite.reports.causes import whose_fault
+from etsuite.reports.catalogue.causes import whose_fault
 
 
 def linear():

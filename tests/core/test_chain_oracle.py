@@ -10,7 +10,7 @@ from torch import nn
 from etsuite import HostRuntime
 from etsuite.oracle.quantized import judge_chain
 from etsuite.reduce.check import check_source
-from etsuite.reports.record import Result
+from etsuite.reports.results.record import Result
 
 STEP = 0.02
 GRAPH = torch.linspace(-100, 100, 400).round() * STEP

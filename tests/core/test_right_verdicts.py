@@ -13,7 +13,7 @@ from torch.export import Dim
 from etsuite import HostRuntime, Subject
 from etsuite.cases.catalogue import built_in_cases
 from etsuite.pipeline.job import DEFAULT_STAGES, Job
-from etsuite.reports.causes import whose_fault
+from etsuite.reports.catalogue.causes import whose_fault
 
 on_1_6_0 = pytest.mark.skipif(importlib.metadata.version("executorch") != "1.6.0", reason="a fault of 1.6.0")
 

@@ -10,7 +10,7 @@ from etsuite.cases.case import ZERO_OUTPUT, Case, case_seed
 from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.execute import execute
 from etsuite.pipeline.job import DEFAULT_STAGES, Job
-from etsuite.reports.record import Result, short_op
+from etsuite.reports.results.record import Result, short_op
 from etsuite.steps.eager import call_model
 
 WITHOUT_A_CASE = {

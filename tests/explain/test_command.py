@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from etsuite.explain.dump import Dump
+from etsuite.explain.culprit.dump import Dump
 from etsuite.flow.registry import UsageError
 
 MODEL = """

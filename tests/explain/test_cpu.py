@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from etsuite import Case, Subject, TestFlow
-from etsuite.explain import cpu
+from etsuite.explain.cpu import jobs as cpu
 from etsuite.pipeline.job import Job, Listener
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tinyvm" / "src"

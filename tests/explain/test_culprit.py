@@ -11,9 +11,9 @@ from torch import nn
 
 from etsuite import Case, Subject
 from etsuite.cases.catalogue import built_in_cases
-from etsuite.explain.culprit import find_culprit
-from etsuite.explain.jobs import Probe
-from etsuite.explain.report import render
+from etsuite.explain.culprit.find import find_culprit
+from etsuite.explain.culprit.runs import Probe
+from etsuite.explain.explanation import render
 from etsuite.pipeline.job import DEFAULT_STAGES, Job, Listener
 
 BACKENDS = "executorch/backends/"
@@ -174,8 +174,8 @@ def test_no_graph_of_a_passing_case_is_taken_for_wrong(pool, registry, flow, mov
     probe = Probe()
 
     def judge_every_graph(trial):
-        from etsuite.explain.differences import unexplained
-        from etsuite.explain.serializing import first_wrong_node
+        from etsuite.explain.capture.differences import unexplained
+        from etsuite.explain.capture.serializing import first_wrong_node
 
         walk = probe.session.walk()
         dialect = walk.subject.dialect

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from etsuite import Case, Subject
-from etsuite.explain import layers
-from etsuite.explain.layers_search import smallest_set
-from etsuite.explain.layers_setup import write_setup
+from etsuite.explain.layers import jobs as layers
+from etsuite.explain.layers.report import write_setup
+from etsuite.explain.layers.search import smallest_set
 from etsuite.pipeline.job import Job, Listener
 
 XNNPACK, ARM = "xnnpack_static_int8", "arm_tosa_int"

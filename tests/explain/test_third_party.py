@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from etsuite import Case, Subject
-from etsuite.explain.culprit import find_culprit
+from etsuite.explain.culprit.find import find_culprit
 from etsuite.pipeline.job import DEFAULT_STAGES, Job
 
 SOURCE = Path(__file__).read_text(encoding="utf-8").splitlines()

@@ -9,7 +9,7 @@ from etsuite.flows.arm import arm_flow, specs
 from etsuite.flows.arm.runner import ArmRunner
 from etsuite.oracle.replay import op_name
 from etsuite.pipeline.job import DEFAULT_STAGES
-from etsuite.reports.causes import whose_fault
+from etsuite.reports.catalogue.causes import whose_fault
 
 pytest.importorskip("tosa_reference_model")
 pytest.importorskip("ethosu")

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from etsuite.explain.culprit import find_culprit
+from etsuite.explain.culprit.find import find_culprit
 from etsuite.flows.arm.emulator.blob import Blob, Port, Target
 from etsuite.flows.arm.emulator.errors import IllegalProgram, NotModelled
 from etsuite.flows.arm.ethos_u import check_fit

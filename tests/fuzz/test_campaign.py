@@ -8,9 +8,9 @@ import pytest
 from etsuite.fuzz.campaign import Campaign, Plan
 from etsuite.fuzz.state import Cause, Settings, State, open_state
 from etsuite.fuzz.triage import relabel
-from etsuite.reports.faults import Catalogue, Fault
-from etsuite.reports.patterns import Node
-from etsuite.reports.record import Culprit, Result
+from etsuite.reports.catalogue.faults import Catalogue, Fault
+from etsuite.reports.catalogue.patterns import Node
+from etsuite.reports.results.record import Culprit, Result
 
 
 def slipping():

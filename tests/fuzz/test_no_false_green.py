@@ -11,7 +11,7 @@ from etsuite.flow.registry import UsageError
 from etsuite.flows._common import executorch_path
 from etsuite.fuzz.campaign import Campaign, Plan
 from etsuite.fuzz.state import Settings, open_state
-from etsuite.reports.faults import load_catalogue
+from etsuite.reports.catalogue.faults import load_catalogue
 
 
 def hunt(flow, folder, numbers):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from etsuite.fuzz.twins import twin_of
-from etsuite.reports.faults import TRIGGERS
+from etsuite.reports.catalogue.faults import TRIGGERS
 from etsuite.sketch.graph import Constant, Ref, Sketch, Step
 
 X, W, B, Y = Ref("x"), Ref("w"), Ref("b"), Ref("y")

@@ -16,8 +16,8 @@ from etsuite.reach.packages import version_of
 from etsuite.reach.selection import Recording, choose
 from etsuite.reach.snapshot import take_snapshot
 from etsuite.reach.store import Header, Part
-from etsuite.reports.record import ReportError, Result
-from etsuite.reports.store import Run, load_info
+from etsuite.reports.results.record import ReportError, Result
+from etsuite.reports.store.folder import Run, load_info
 
 PASSES = """\
 import functools

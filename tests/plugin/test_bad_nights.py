@@ -33,7 +33,7 @@ def test_a_second_ctrl_c_deletes_nothing(folder):
     folder.write(
         "conftest.py",
         """
-        from etsuite.reports.store import RunWriter
+        from etsuite.reports.store.folder import RunWriter
         def interrupted(*args, **kwargs):
             raise KeyboardInterrupt
         RunWriter.finish = interrupted

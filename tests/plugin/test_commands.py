@@ -8,7 +8,7 @@ import torch
 from etsuite.cli.check import _exit_code, _report
 from etsuite.cli.subjects import find_case
 from etsuite.pipeline.job import Job
-from etsuite.reports.record import Result
+from etsuite.reports.results.record import Result
 
 MODELS = """
     import os, torch

@@ -5,7 +5,7 @@ import torch
 
 from etsuite.cases.given import given_subject
 from etsuite.plugin.failure_text import explain_command, failure_text
-from etsuite.reports.record import Result
+from etsuite.reports.results.record import Result
 
 MESSAGE = 'bad\x1b[2J node\n  File "quoted.py", line 1, in a_message'
 

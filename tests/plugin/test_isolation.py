@@ -65,7 +65,7 @@ def test_twenty_crashes_and_a_deadlock_cost_one_case_each(folder, parallel):
     [("SIGKILL", []), ("SIGKILL", ["-n", "2"]), ("SIGTERM", []), ("SIGTERM", ["-n", "2"]), ("SIGINT", [])],
 )
 def test_an_ended_run_keeps_its_results_and_leaves_no_process(folder, ending, parallel):
-    from etsuite.reports.store import load_run
+    from etsuite.reports.store.folder import load_run
 
     # A shell starts its background jobs with SIGINT ignored, and their children inherit that.
     as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from etsuite.reports.record import Result, RunInfo
-from etsuite.reports.store import RunWriter
+from etsuite.reports.results.record import Result, RunInfo
+from etsuite.reports.store.folder import RunWriter
 
 CASES = """
     import torch

@@ -13,7 +13,7 @@ from etsuite.cli.subjects import find_case
 from etsuite.reduce.bug_report import render_report
 from etsuite.reduce.reduction import NotReduced, Reducer
 from etsuite.reduce.verify import Verification, verify
-from etsuite.reports.record import Result
+from etsuite.reports.results.record import Result
 
 BURIED = Path(__file__).with_name("buried.py")
 

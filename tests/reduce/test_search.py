@@ -6,7 +6,7 @@ import torch
 from etsuite.reduce import cuts
 from etsuite.reduce.search import NotFaithful, Search, same_failure
 from etsuite.reduce.sketch import is_channels_last
-from etsuite.reports.record import Result
+from etsuite.reports.results.record import Result
 
 nn = torch.nn
 

@@ -6,7 +6,7 @@ from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import Registry, import_file
 from etsuite.reduce.source import NoSource, Source
 from etsuite.reduce.stages import flow_source
-from etsuite.reports.record import Result
+from etsuite.reports.results.record import Result
 
 FILE = """
 import dataclasses
@@ -17,7 +17,7 @@ from http import HTTPStatus
 
 import torch
 from etsuite import TestFlow
-from etsuite.reports import text
+from etsuite.reports.results import text
 
 LIMITS = {"rank": (4, float("inf")), "dtype": torch.int8, "op": torch.ops.aten.add.Tensor, "status": HTTPStatus.OK}
 PATTERN = re.compile("a+")
@@ -40,7 +40,7 @@ def make(size):
     return lambda: Part(size).double()
 
 def from_etsuite():
-    from etsuite.reports.text import count
+    from etsuite.reports.results.text import count
     return count(2, "case"), text.clip("abcdefgh", 6)
 
 closure = make(21)

@@ -10,8 +10,8 @@ import typer
 from typer.testing import CliRunner
 
 from etsuite.cli import triage
-from etsuite.reports.record import FAILING, ReportError, Result, RunInfo
-from etsuite.reports.store import RunWriter
+from etsuite.reports.results.record import FAILING, ReportError, Result, RunInfo
+from etsuite.reports.store.folder import RunWriter
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
-from etsuite.reports.causes import group_causes, signature, whose_fault
-from etsuite.reports.record import FAILING, Culprit
+from etsuite.reports.catalogue.causes import group_causes, signature, whose_fault
+from etsuite.reports.results.record import FAILING, Culprit
 
 OPERATORS = [f"op{letter}{other}" for letter in "abcdef" for other in "abcdefghij"]
 

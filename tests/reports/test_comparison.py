@@ -5,12 +5,12 @@ import itertools
 import pytest
 
 from etsuite.cli.stored import diff_stored
-from etsuite.reports.baseline import load_baseline
-from etsuite.reports.changes import WORSE
-from etsuite.reports.comparison import Outcome, agree, compare
-from etsuite.reports.expect import record_expectations
-from etsuite.reports.history import read_history
-from etsuite.reports.record import FAILING
+from etsuite.reports.baseline.accepted import load_baseline
+from etsuite.reports.baseline.expect import record_expectations
+from etsuite.reports.render.history import read_history
+from etsuite.reports.results.changes import WORSE
+from etsuite.reports.results.comparison import Outcome, agree, compare
+from etsuite.reports.results.record import FAILING
 
 # A row for each old outcome, and a letter for each new one, in the same order.
 TABLE = {

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etsuite.reports.baseline import load_baseline
-from etsuite.reports.expect import record_expectations
-from etsuite.reports.record import ReportError, Result, RunInfo
-from etsuite.reports.store import Run
+from etsuite.reports.baseline.accepted import load_baseline
+from etsuite.reports.baseline.expect import record_expectations
+from etsuite.reports.results.record import ReportError, Result, RunInfo
+from etsuite.reports.store.folder import Run
 
 BY_HAND = """\
 # Our known failures.

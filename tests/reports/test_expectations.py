@@ -1,7 +1,7 @@
 import pytest
 
-from etsuite.reports.baseline import load_baseline
-from etsuite.reports.record import Culprit, ReportError
+from etsuite.reports.baseline.accepted import load_baseline
+from etsuite.reports.results.record import Culprit, ReportError
 
 
 def entry(verdict="mismatch", stage="compare", versions=None, case="add[1x2]"):

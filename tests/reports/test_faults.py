@@ -6,12 +6,12 @@ from packaging.version import Version
 from typer.testing import CliRunner
 
 from etsuite.cli import app
-from etsuite.reports import faults_text
-from etsuite.reports.attention import new_and_known
-from etsuite.reports.expectations_file import ExpectationsFile
-from etsuite.reports.faults import Catalogue, Fault, load_catalogue, read_faults
-from etsuite.reports.patterns import Node, Pattern
-from etsuite.reports.record import FAILING, Culprit, ReportError
+from etsuite.reports.baseline.expectations_file import ExpectationsFile
+from etsuite.reports.catalogue.faults import Catalogue, Fault, load_catalogue, read_faults
+from etsuite.reports.catalogue.patterns import Node, Pattern
+from etsuite.reports.render import faults_text
+from etsuite.reports.render.attention import new_and_known
+from etsuite.reports.results.record import FAILING, Culprit, ReportError
 
 PROJECT = Path(__file__).parents[2]
 OWN = """

@@ -10,10 +10,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from etsuite.reports.baseline import load_baseline
-from etsuite.reports.causes import whose_fault
-from etsuite.reports.record import FAILING, FORMAT_VERSION, Result
-from etsuite.reports.store import RunWriter, load_info, load_run
+from etsuite.reports.baseline.accepted import load_baseline
+from etsuite.reports.catalogue.causes import whose_fault
+from etsuite.reports.results.record import FAILING, FORMAT_VERSION, Result
+from etsuite.reports.store.folder import RunWriter, load_info, load_run
 
 FORMATS = Path(__file__).parent / "formats"
 

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from etsuite.reports.record import ReportError
+from etsuite.reports.results.record import ReportError
 
 SOME_TAKEN = {"delegated_ops": {"add": 2}, "cpu_ops": {"mul": 1}}
 ALL_TAKEN = {"delegated_ops": {"add": 2, "mul": 1}}
@@ -245,6 +245,6 @@ def test_expect_names_the_cause_where_memory_would_run_out(result, store, cli, t
     (tmp_path / "endless.toml").symlink_to("/dev/zero")
     with pytest.raises(ReportError, match="is a device"):
         cli("expect", run, "--out", tmp_path / "endless.toml")
-    monkeypatch.setattr("etsuite.reports.expect.record_expectations", Mock(side_effect=MemoryError))
+    monkeypatch.setattr("etsuite.reports.baseline.expect.record_expectations", Mock(side_effect=MemoryError))
     with pytest.raises(ReportError, match="too little memory"):
         cli("expect", run, "--out", tmp_path / "known.toml")

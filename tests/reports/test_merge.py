@@ -1,8 +1,8 @@
 import pytest
 
-from etsuite.reports.record import ReportError, RunInfo
-from etsuite.reports.store import RunWriter, load_run
-from etsuite.reports.tables import terminal_summary, write_tables
+from etsuite.reports.render.tables import terminal_summary, write_tables
+from etsuite.reports.results.record import ReportError, RunInfo
+from etsuite.reports.store.folder import RunWriter, load_run
 
 
 @pytest.fixture

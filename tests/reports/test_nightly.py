@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from etsuite.reports.store import load_run
+from etsuite.reports.store.folder import load_run
 
 GITHUB = Path(__file__).parents[2] / ".github"
 KNOWN = """

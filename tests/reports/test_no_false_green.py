@@ -5,10 +5,10 @@ import json
 import msgspec
 import pytest
 
-from etsuite.reports.baseline import load_baseline
-from etsuite.reports.expect import record_expectations
-from etsuite.reports.record import RunInfo
-from etsuite.reports.store import RunWriter
+from etsuite.reports.baseline.accepted import load_baseline
+from etsuite.reports.baseline.expect import record_expectations
+from etsuite.reports.results.record import RunInfo
+from etsuite.reports.store.folder import RunWriter
 
 PARTIAL = {
     "killed at start": "ended before its first case",

@@ -6,12 +6,12 @@ import resource
 
 import pytest
 
-from etsuite.reports import store as store_module
-from etsuite.reports.baseline import load_baseline
-from etsuite.reports.expect import record_expectations
-from etsuite.reports.record import ReportError, RunInfo
-from etsuite.reports.store import RunWriter, load_run
-from etsuite.reports.tables import write_tables
+from etsuite.reports.baseline.accepted import load_baseline
+from etsuite.reports.baseline.expect import record_expectations
+from etsuite.reports.render.tables import write_tables
+from etsuite.reports.results.record import ReportError, RunInfo
+from etsuite.reports.store import folder as store_module
+from etsuite.reports.store.folder import RunWriter, load_run
 
 
 @contextlib.contextmanager

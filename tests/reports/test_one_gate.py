@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 import etsuite
-from etsuite.reports.store import load_run
+from etsuite.reports.store.folder import load_run
 from etsuite.workers.pool import Pool
 
 TESTS = """

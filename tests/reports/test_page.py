@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from etsuite.reports.record import Culprit
-from etsuite.reports.store import load_run
-from etsuite.reports.text import printable
+from etsuite.reports.results.record import Culprit
+from etsuite.reports.results.text import printable
+from etsuite.reports.store.folder import load_run
 from etsuite.workers.loading import search_path
 
 sync_api = pytest.importorskip("playwright.sync_api")

@@ -6,12 +6,12 @@ import tomllib
 import pytest
 
 from etsuite.cli.stored import diff_stored
-from etsuite.reports import tables
-from etsuite.reports.baseline import load_baseline
-from etsuite.reports.documents import support_table
-from etsuite.reports.expect import record_expectations
-from etsuite.reports.history import read_history
-from etsuite.reports.record import ReportError
+from etsuite.reports.baseline.accepted import load_baseline
+from etsuite.reports.baseline.expect import record_expectations
+from etsuite.reports.render import tables
+from etsuite.reports.render.documents import support_table
+from etsuite.reports.render.history import read_history
+from etsuite.reports.results.record import ReportError
 
 RELEASED = """\
 # Ours.

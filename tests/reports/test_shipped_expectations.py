@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from etsuite.reports.entries import parse_entries, read_text
+from etsuite.reports.baseline.entries import parse_entries, read_text
 
 ROOT = Path(__file__).parents[2]
 FILES = sorted(ROOT.glob("flows/expectations/*.toml"))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from etsuite.reports.record import ReportError
+from etsuite.reports.results.record import ReportError
 
 SMALL, LARGE = "npu+macs=64", "recipe:npu"
 

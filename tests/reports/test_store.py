@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from etsuite.reports.record import QuantParams, ReportError, RunInfo
-from etsuite.reports.store import RunWriter, load_run
+from etsuite.reports.results.record import QuantParams, ReportError, RunInfo
+from etsuite.reports.store.folder import RunWriter, load_run
 
 NAN, INF = float("nan"), float("inf")
 
@@ -124,5 +124,5 @@ def test_a_folder_that_is_no_run_is_named(tmp_path):
 
 
 def test_the_store_and_expectations_import_neither_pandas_nor_torch():
-    code = "import sys, etsuite.reports.baseline; print({'pandas', 'torch'} & set(sys.modules))"
+    code = "import sys, etsuite.reports.baseline.accepted; print({'pandas', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

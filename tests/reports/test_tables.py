@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from etsuite.reports import tables
-from etsuite.reports.changes import Change
-from etsuite.reports.documents import support_table
-from etsuite.reports.layout import Table
-from etsuite.reports.record import Culprit
-from etsuite.reports.text import describe, printable
+from etsuite.reports.render import tables
+from etsuite.reports.render.documents import support_table
+from etsuite.reports.render.layout import Table
+from etsuite.reports.results.changes import Change
+from etsuite.reports.results.record import Culprit
+from etsuite.reports.results.text import describe, printable
 
 
 def test_known_failures_are_counted_apart_from_new_ones(result, store):

@@ -14,7 +14,7 @@ from etsuite.pipeline.own_code import own_code
 from etsuite.pipeline.stages.methods import LoweredMethods
 from etsuite.pipeline.stages.preparing import export_module
 from etsuite.pipeline.stages.running import runner_for
-from etsuite.reports.record import AtFault
+from etsuite.reports.results.record import AtFault
 
 
 def lower(trial: Trial) -> None:

@@ -16,7 +16,7 @@ from etsuite.oracle.replay import with_same_strides
 from etsuite.pipeline import faithfulness, operators, reporting, samples, sizes
 from etsuite.pipeline.own_code import own_code
 from etsuite.pipeline.root_cause import root_cause
-from etsuite.reports.record import short_op
+from etsuite.reports.results.record import short_op
 from etsuite.steps.lowering import export_program
 
 _STATEFUL_CALLS = 3

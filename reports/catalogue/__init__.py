@@ -1,0 +1,1 @@
+"""Why cases fail: the causes in one run, and the catalogue of known faults."""

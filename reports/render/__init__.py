@@ -1,0 +1,1 @@
+"""Runs and diffs as text, Markdown, CSV, JSON and HTML."""

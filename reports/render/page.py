@@ -1,0 +1,208 @@
+"""A run as one HTML file that works offline.
+
+The results travel as JSON columns, and the page's script puts them on screen as text only.
+"""
+
+import base64
+import hashlib
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import jinja2
+import msgspec
+
+from etsuite.reports.catalogue.causes import Cause, group_causes
+from etsuite.reports.render.attention import alarms, new_and_known
+from etsuite.reports.render.diff import Diff
+from etsuite.reports.render.documents import provenance
+from etsuite.reports.render.tables import write_tables
+from etsuite.reports.results.changes import KINDS, LOSSES, WORSE
+from etsuite.reports.results.record import FAILING, VERDICTS, Result
+from etsuite.reports.results.text import (
+    NOT_CHECKED,
+    clip,
+    full_place,
+    in_a_sentence,
+    marked_verdict,
+    printable,
+    printable_lines,
+    suite_fault_in_words,
+    verdict_at,
+)
+from etsuite.reports.store.files import PAGE_FILE, replace_file
+from etsuite.reports.store.folder import Run
+
+_SCRIPTS = ("data.js", "overview.js", "cases.js", "page.js")
+_MESSAGE_LENGTH = 2000
+_LOG_LINES = 15
+_TRACEBACK_LINES = 60
+
+
+def write_reports(run: Run) -> None:
+    """The tables and the page, into the run's folder."""
+    write_tables(run)
+    replace_file(run.folder / PAGE_FILE, [render_html(run).encode()])
+
+
+def render_html(run: Run, diff: Diff | None = None) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("etsuite.reports.render"),
+        autoescape=True,
+        finalize=_printable_if_text,
+        keep_trailing_newline=True,
+    )
+    script = "\n".join(templates.get_template(name).render() for name in _SCRIPTS)
+    # With no "<" left in it, nothing in the data can end its element or open a comment.
+    data = msgspec.json.encode(_data(run, diff)).replace(b"<", rb"\u003c").decode()
+    return templates.get_template("report.html").render(
+        info=run.info,
+        provenance=provenance(run),
+        alarms=alarms(run),
+        diff=diff,
+        data=data,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _printable_if_text(value: object) -> object:
+    return printable(value) if type(value) is str else value
+
+
+def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
+    results = run.results
+    # Against a baseline, that alone says what is new, whatever the run was held against when it ran.
+    judged = diff.judged if diff else results
+    statuses = list(map(_status, judged))
+    if diff:
+        old = (r for r, status in zip(results, statuses, strict=True) if status == "known" and r.verdict != "not_run")
+        ours = group_causes(diff.results("suite_fault"), results)
+        new, known = diff.causes + ours, group_causes(old, results)
+    else:
+        new, known = new_and_known(run)
+    causes = new + known
+    metrics = sorted({name for result in results for name in result.metrics})
+    row_of = {id(result): row for row, result in enumerate(results)}
+    cause_of = {id(result): index for index, cause in enumerate(causes) for result in cause.results}
+    return {
+        "verdicts": [*(name for verdict in VERDICTS for name in (verdict, f"{verdict} (in float)")), NOT_CHECKED],
+        "failing": sorted(FAILING),
+        "columns": {
+            "case": _column(r.case for r in results),
+            "flow": _column(r.flow for r in results),
+            "verdict": _column(map(marked_verdict, results)),
+            "stage": _column(r.stage for r in results),
+            "evidence": _column(r.evidence for r in results),
+            "runner": _column(r.runner for r in results),
+            "status": _column(statuses),
+            "about": _column(tuple(r.about) for r in results),
+            "credited": _column(tuple(r.credited) for r in results),
+            "inFloat": _column(tuple(r.taken if r.left_in_float else r.credited_in_float) for r in results),
+            "unchecked": _column(tuple(r.unchecked) for r in results),
+            "losses": _column(map(_losses, judged)),
+            "suiteFault": _column(map(suite_fault_in_words, results)),
+            "culprit": _column(full_place(c.name, c.file, c.line) if (c := r.culprit) else "" for r in results),
+            "traceback": _column((r.traceback for r in results), _traceback),
+            "tags": _column(tuple(r.tags) for r in results),
+            "cpuOps": _column(tuple(r.cpu_ops) for r in results),
+            "eagerOps": _column(tuple(r.eager_ops) for r in results),
+            "message": _column((r.message for r in results), lambda text: printable_lines(clip(text, _MESSAGE_LENGTH))),
+            "log": _column((r.log for r in results), lambda text: printable_lines(text)[-_LOG_LINES:]),
+            "worst": _column(r.worst if r.verdict in FAILING else "" for r in results),
+            "known": _column(r.known for r in results),
+            "baseline": _column(verdict_at(r.baseline, r.baseline_stage) for r in judged),
+            "issue": _column(r.issue for r in results),
+            "owner": _column(r.owner for r in results),
+            "fault": _column(r.fault and f"{r.fault}: {r.fault_title}" for r in results),
+            # Cut at the case's id, the commands of a flow are all the same.
+            "command": _column(_around_id(r.command, r) for r in results),
+            "explain": _column(_around_id(r.explain_command, r) for r in results),
+        },
+        "metrics": [[printable(name), [r.metrics.get(name) for r in results]] for name in metrics],
+        "numbers": {
+            "cause": [cause_of.get(id(r), -1) for r in results],
+            "snr": [_short(r.snr_db) for r in results],
+            "ratio": [_short(r.bound_ratio) for r in results],
+            "maxError": [_short(r.max_error) for r in results],
+            "delegated": [sum(r.delegated_ops.values()) for r in results],
+            "cpu": [sum(r.cpu_ops.values()) for r in results],
+            "partlyChecked": [int(r.partly_checked) for r in results],
+            "quantized": [r.quantized_ops for r in results],
+            "bytes": [r.pte_bytes for r in results],
+        },
+        "causes": [_cause(cause, row_of, known=at >= len(new)) for at, cause in enumerate(causes)],
+        "diff": diff and _diff(diff, row_of),
+    }
+
+
+def _around_id(command: str, result: Result) -> tuple[str, ...]:
+    return tuple(command.split(result.case)) if result.case else (command,)
+
+
+def _losses(result: Result) -> tuple[str, ...]:
+    """Say how a result got worse without failing."""
+    return tuple(dict.fromkeys(in_a_sentence(LOSSES[c.kind]) for c in result.changes if c.kind in LOSSES))
+
+
+def _column(values: Iterable[Any], show: Callable[[Any], str | Sequence[str]] = lambda value: value) -> dict[str, Any]:
+    """Each distinct value once, and an index per row: the page then filters values, not rows.
+
+    `show` makes the text, or the lines, that stand for a value.
+    """
+    index: dict[Hashable, int] = defaultdict(itertools.count().__next__)
+    rows = list(map(index.__getitem__, values))
+    shown = map(show, index)
+    return {"rows": rows, "values": [printable(v) if isinstance(v, str) else [*map(printable, v)] for v in shown]}
+
+
+def _traceback(text: str) -> list[str]:
+    """A chained error has its root cause at the top, so a long traceback loses its middle."""
+    lines, half = printable_lines(text), _TRACEBACK_LINES // 2
+    if len(lines) > _TRACEBACK_LINES:
+        lines[half:-half] = [f"... results.jsonl has the {len(lines) - 2 * half:,} lines between ..."]
+    return lines
+
+
+def _status(result: Result) -> str:
+    if result.suite_fault or (result.verdict in FAILING and not result.expected):
+        return "new"
+    if result.losses:
+        return "lost"
+    if result.verdict in FAILING:
+        return "known"
+    return "fixed" if result.fixed else ""
+
+
+def _short(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.4g}")
+
+
+def _cause(cause: Cause, row_of: dict[int, int], known: bool) -> dict[str, Any]:
+    return {
+        "title": cause.sentence,
+        "verdict": cause.verdict,
+        "stage": printable(cause.stage),
+        "fault": cause.fault,
+        "known": known,
+        "example": row_of[id(cause.example)],
+    }
+
+
+def _diff(diff: Diff, row_of: dict[int, int]) -> dict[str, Any]:
+    return {
+        "kinds": [
+            {
+                "name": kind,
+                "title": KINDS[kind],
+                "regression": kind in WORSE,
+                "changes": [
+                    [row_of.get(id(row.result), -1), *map(printable, (row.case, row.flow, row.old, row.new))]
+                    for row in changes
+                ],
+            }
+            for kind, changes in diff.changes.items()
+            if changes
+        ],
+    }

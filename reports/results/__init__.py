@@ -1,0 +1,1 @@
+"""One result: its record, how two verdicts compare, and how it reads."""

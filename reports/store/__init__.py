@@ -1,0 +1,1 @@
+"""Runs on disk: their folders, their older formats, and shards joined into one."""

@@ -1,0 +1,84 @@
+"""Makes the edge program end at one of its nodes, so that the flow's own runner shows that node's value."""
+
+import copy
+import dataclasses
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ExportGraphSignature, OutputKind, OutputSpec, TensorArgument
+from torch.utils import _pytree as pytree
+
+from etsuite.explain.capture.listing import list_graph
+from etsuite.explain.capture.messages import CutPoint, CutPoints
+from etsuite.explain.capture.snapshot import Camera
+from etsuite.explain.capture.source import describe_node
+from etsuite.explain.dialect import Dialect
+from etsuite.flow.products import Exported
+from etsuite.flow.trial import Trial
+from etsuite.oracle import qdq
+from etsuite.oracle.judge import QuantizedReference
+from etsuite.oracle.reference import Reference
+from etsuite.oracle.replay import Replay, input_nodes, producer
+from etsuite.pipeline import quantized_io
+
+
+def _end_for(node: fx.Node) -> fx.Node | None:
+    """A quantized operator ends with its dequantize. One that is fused with the next cannot be an end."""
+    if qdq.is_quantize(node) and not qdq.static_params(node):  # it takes its scales from other nodes
+        return next(filter(qdq.is_dequantize, node.users), None)
+    if node.op != "call_function" or qdq.is_qdq(producer(node)) or not isinstance(node.meta.get("val"), torch.Tensor):
+        return None
+    for user in node.users:
+        if qdq.is_quantize(user) and qdq.static_params(user):
+            return next(filter(qdq.is_dequantize, user.users), user)
+    followers = [after for user in node.users if not qdq.is_qdq(user) for after in user.users]
+    fused = len(node.users) == 1 and any(map(qdq.static_params, followers))
+    return None if fused and any(map(qdq.static_params, node.all_input_nodes)) else node
+
+
+def cut_points(program: ExportedProgram, dialect: Dialect) -> CutPoints:
+    snapshot = Camera(dialect.ignored_metadata).take(program.graph_module, [program])
+    lines = {node.name: line for node, line in list_graph(snapshot).lines.items()}
+    points: dict[str, CutPoint] = {}
+    nearest: dict[fx.Node, tuple[str, ...]] = {}
+    live = set(input_nodes(program))
+    for node in program.graph.nodes:
+        nearest[node] = tuple(dict.fromkeys(name for source in node.all_input_nodes for name in nearest[source]))
+        if live.intersection(node.all_input_nodes):  # a backend may fold the rest into constants
+            live.add(node)
+            if _end_for(node):
+                points[node.name] = CutPoint(describe_node(producer(node)), lines[producer(node).name], nearest[node])
+                nearest[node] = (node.name,)
+    outputs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
+    return CutPoints(points, [nearest.get(node, ()) for spec, node in outputs if spec.kind == OutputKind.USER_OUTPUT])
+
+
+def cut(program: ExportedProgram, name: str) -> None:
+    end = _end_for(next(node for node in program.graph.nodes if node.name == name))
+    assert end is not None
+    output, signature = program.graph.output_node(), program.graph_signature
+    pairs = zip(signature.output_specs, output.args[0], strict=True)
+    kept = [(spec, node) for spec, node in pairs if spec.kind != OutputKind.USER_OUTPUT]
+    kept.append((OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(end.name), None), end))
+    output.args = (tuple(node for _, node in kept),)
+    output.meta.pop("val", None)
+    program.graph.eliminate_dead_code()
+    program.graph_module.recompile()
+    program._graph_signature = ExportGraphSignature(signature.input_specs, [spec for spec, _ in kept])
+    program._module_call_graph = copy.deepcopy(program.module_call_graph[:1])
+    if call := program.module_call_graph[0].signature:
+        call.out_spec = pytree.tree_structure((0,))
+
+
+def expect_from(trial: Trial, program: ExportedProgram) -> None:
+    """Have the rest of the pipeline judge the backend against this program's graph in eager."""
+    samples = [quantized_io.quantize_inputs(trial, sample) for sample in trial.reference.samples]
+    replay = Replay(program, trial.reference.written_inputs)
+    # The float model has no value for a node of this graph. The graph without its rounding stands in for it.
+    native = [outputs.values for outputs in replay.run(samples, qdq.Unrounded)]
+    trial.reference = Reference(program, samples, native, replay.written)
+    if trial.quantization:
+        found = dataclasses.replace(trial.quantization, reference=QuantizedReference(replay, samples), integer_io=None)
+        trial.exported = Exported(trial.program, found)
+    trial.subject = dataclasses.replace(trial.subject, score=None)

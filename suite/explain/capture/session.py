@@ -1,0 +1,174 @@
+"""The worker's side of a watched run."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from etsuite.explain.capture import cutting, hooks, raised, serializing
+from etsuite.explain.capture.listing import Listing, list_graph
+from etsuite.explain.capture.messages import CUT_POINTS, EVIDENCE, FILE, PLACE, PROGRESS, Evidence, Place, Request
+from etsuite.explain.capture.recorder import Partition, Step, Watch
+from etsuite.explain.capture.snapshot import Camera
+from etsuite.explain.capture.source import code_of, target_name
+from etsuite.explain.capture.subject import Subject
+from etsuite.explain.capture.walk import Walk
+from etsuite.flow.trial import Stop, Trial
+from etsuite.pipeline.execute import stage_of
+
+
+class Session:
+    def __init__(self, request: Request, trial: Trial) -> None:
+        self._request, self._trial = request, trial
+        self._subject = Subject(trial, request.output)
+        self._listings: dict[Partition | None, Listing] = {}
+        self._dumped = 0
+        self._on_cpu: list[tuple[str, str]] = []
+        self._edge_seen = False
+        self._place: Place | None = None
+        self._error: BaseException | None = None
+        self._watch = Watch(request.skip, request.failing_stage == "lower", on_edge_program=self._on_edge_program)
+        self._watch.camera = Camera(self._subject.dialect.ignored_metadata)
+        if request.follow:
+            self._watch.on_place = self._send_place
+        if request.dump:
+            self._watch.on_step, self._watch.around_backend = self._dump_graph, self._dumping_output
+        hooks.install(self._watch, trial.flow.quantize)
+
+    def between(self, done: str, coming: str) -> None:
+        trial, watch = self._trial, self._watch
+        watch.stage = done
+        if done in ("reference", "export"):
+            watch.record(code_of(torch.export.export), trial.program if trial.exported else trial.float_program)
+        elif done == "quantize" and isinstance(trial.quantized_module, torch.fx.GraphModule):
+            watch.record(code_of(stage_of(trial, done)), trial.quantized_module)
+        elif done == "lower":
+            self._after_lowering()
+        watch.stage = coming
+
+    def _after_lowering(self) -> None:
+        trial = self._trial
+        partitioner = self._partitioner()
+        self._on_cpu = [(node.name, target_name(node)) for node in trial.edge.exported_program().graph.nodes]
+        self._watch.record(code_of(partitioner or trial.edge.to_backend), trial.edge.exported_program())
+        for delegate in self._watch.steps[-1].graph.delegates() if self._request.dump else ():
+            self._dump_delegate(delegate)
+
+    def _partitioner(self) -> Any:
+        with self._watch.paused():
+            made = self._trial.flow.partitioner() if self._trial.flow.partitioner else None
+        return made[0] if isinstance(made, list | tuple) and made else made
+
+    def attempt(self, stage: str) -> None:
+        """Run the stage at which the plain run ended, and keep its error."""
+        try:
+            stage_of(self._trial, stage)(self._trial)
+        except Stop:
+            pass
+        except BaseException as error:  # as the pipeline does: sys.exit() raises no Exception
+            self._error = error
+        self._error = self._watch.backend_error or self._error
+        if self._error and raised.came_from_watching(self._error):
+            raise self._error
+        if stage == "lower" and self._trial.lowering:
+            self._after_lowering()
+
+    def report(self) -> None:
+        with self._watch.paused():
+            self._trial.attach(EVIDENCE, self._gather(self.walk()))
+
+    def walk(self) -> Walk:
+        return Walk(self._subject, self._watch, self._progress)
+
+    def _gather(self, walk: Walk) -> Evidence:
+        watch, trial = self._watch, self._trial
+        visits = {node: visit for part in watch.partitions for node, visit in serializing.visits_of(part).items()}
+        evidence = Evidence(visits=list(visits.values()), notes=list(dict.fromkeys(watch.notes)), on_cpu=self._on_cpu)
+        lowered = [state for state in walk.states if state.outer.stage == "lower"]
+        evidence.own_passes = [step.code for step in watch.steps[::-1] if _is_added_by_flow(step)]
+        if self._error is not None:
+            place = watch.place_of(self._error)
+            evidence.error, evidence.error_in_pass = place or raised.elsewhere(self._error), place is not None
+            evidence.last_pass = watch.last_pass
+        if not self._request.walk or not walk.states:
+            return evidence
+        trial.attach(EVIDENCE, evidence)  # evaluating a broken graph may crash
+        # A wrong rewrite by the quantizer ends the case before any backend has answered.
+        by_quantizer = self._request.failing_stage == "quantize" and self._error is None
+        wrong = walk.outcome(walk.states[-1]).answer if by_quantizer else self._subject.backend_answer()
+        if wrong and not self._subject.problem_with(wrong, walk.states[-1].outer):
+            evidence.notes.append("The watched run gave the right answer, so the failure does not always happen.")
+            return evidence
+        walk.add_changes(evidence, wrong)
+        if wrong and visits and lowered and walk.outcome(lowered[-1]).status == "right":
+            trial.attach(EVIDENCE, evidence)
+            self._progress("looking for the node that the backend gets wrong")
+            evidence.ignored = serializing.ignored_arguments(walk, lowered[-1], wrong, visits)
+            if not evidence.ignored and (node := serializing.first_wrong_node(walk, lowered[-1])):
+                evidence.first_wrong = visits[node]
+        return evidence
+
+    def _on_edge_program(self, program: ExportedProgram) -> None:
+        # Partitioners make edge programs of their own, as patterns.
+        ours = self._trial.exported and self._trial.program.graph_signature.user_inputs
+        if self._edge_seen or program.graph_signature.user_inputs != ours:
+            return
+        self._edge_seen = True
+        if self._request.cut:
+            cutting.cut(program, self._request.cut)
+            cutting.expect_from(self._trial, program)
+        elif self._request.walk:
+            self._trial.attach(CUT_POINTS, cutting.cut_points(program, self._subject.dialect))
+
+    def _progress(self, text: str) -> None:
+        self._trial.attach(PROGRESS, text)
+
+    def _send_place(self, place: Place | None) -> None:
+        if place != self._place:
+            self._place = place
+            self._trial.attach(PLACE, place)
+
+    def _name_of(self, partition: Partition) -> str:
+        return f"delegate{self._watch.partitions.index(partition)}"
+
+    def _dump_graph(self, partition: Partition | None, step: Step) -> None:
+        earlier = self._listings.get(partition)
+        listing = self._listings[partition] = list_graph(step.graph, earlier)
+        name = f"{self._dumped:03}-{self._name_of(partition) if partition else step.stage}-{step.code.name}.txt"
+        self._dumped += 1
+        self._trial.attach(FILE, (name, listing.text().encode(errors="replace")))
+
+    def _dump_delegate(self, delegate: Any) -> None:
+        partition = next((p for p in self._watch.partitions if p.processed is delegate.processed_bytes), None)
+        if partition is None or self._watch.backend_error:
+            return
+        own = self._subject.dialect.files
+        for ending, data in {".bin": delegate.processed_bytes, **(own(self._trial, delegate) if own else {})}.items():
+            self._trial.attach(FILE, (self._name_of(partition) + ending, bytes(data)))
+
+    @contextlib.contextmanager
+    def _dumping_output(self, partition: Partition) -> Iterator[None]:
+        """What a backend and its compiler print. Native code and child processes write to the descriptors."""
+        saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+        with tempfile.TemporaryFile() as file:
+            try:
+                for descriptor in saved:
+                    os.dup2(file.fileno(), descriptor)
+                yield
+            finally:
+                sys.stdout.flush()
+                for descriptor, original in saved.items():
+                    os.dup2(original, descriptor)
+                    os.close(original)
+                file.seek(0)
+                if output := file.read():
+                    self._trial.attach(FILE, (f"{self._name_of(partition)}.log", output))
+
+
+def _is_added_by_flow(step: Step) -> bool:
+    return step.is_pass and not step.code.file.startswith(("torch/", "torchao/", "executorch/exir/"))

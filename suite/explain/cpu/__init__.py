@@ -1,0 +1,1 @@
+"""Finds out why each operator stayed on the CPU."""

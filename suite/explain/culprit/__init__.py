@@ -1,0 +1,1 @@
+"""Finds the code that is to blame for a failure, from watched runs and experiments."""

@@ -1,0 +1,108 @@
+"""Where no graph is wrong: finds the node that fails, and the visitor or kernel that it went to."""
+
+import msgspec
+
+from etsuite.explain.capture.messages import Evidence, Ignored, Visit
+from etsuite.explain.culprit.runs import WRONG_NUMBERS, FirstFailure, Runs, Watched, first_failure
+from etsuite.explain.explanation import Explanation, Suspect, suspect
+from etsuite.reports.results.record import Culprit, short_op
+
+_NOT_ONLY_THE_VISITOR = "The fault is in this code, in a helper that it calls, or in the kernel that runs the node."
+
+
+def from_nodes(runs: Runs, watched: Watched, evidence: Evidence) -> Explanation:
+    graphs_right = bool(evidence.graphs) and not evidence.changes
+    all_right = "every graph is right" if graphs_right else "no graph is known to be wrong"
+    if evidence.ignored:
+        return _ignored(evidence.ignored)
+    if visit := evidence.first_wrong:
+        sentence = f"{all_right}, and this is the first node to which the backend gives another value than eager."
+        return _visited(visit, sentence)
+    if (failure := first_failure(runs, watched)) is None:
+        explanation = Explanation(sentence=f"No culprit was found: {all_right}, and no one node was shown to fail.")
+        explanation.suspects = [suspect(visit.code, f"It serialized {visit.node.op}.") for visit in evidence.visits]
+        return explanation
+
+    point, shown = failure.point, failure.run.evidence or Evidence()
+    fails = "is wrong" if runs.plain.verdict in WRONG_NUMBERS else "fails"
+    sentence = f"{all_right}. The program {fails} when it ends at this node"
+    if point.inputs:
+        sentence += ", and works when it ends at the node's inputs" if failure.inputs_work else ", or perhaps before it"
+    if (point.node.name, point.node.op) in shown.on_cpu:
+        # What a delegate or a pass of the flow hands to the kernel may be at fault, and so may what a kernel refuses.
+        alone = failure.inputs_work and not shown.visits and not evidence.own_passes
+        is_operator = point.node.op.count(".") == 2
+        confirmed = alone and is_operator and graphs_right and runs.plain.verdict in WRONG_NUMBERS
+        sentence = f"{'Confirmed' if confirmed else 'Suspected'}: {sentence}. The node runs on the CPU."
+        kernel = Culprit(f"the CPU kernel of {point.node.op}", "", 0, confirmed)  # its source is not installed
+        explanation = Explanation(culprit=kernel, sentence=sentence, node=point.node, nodes=[point.line])
+        feeding = [visit for visit in shown.visits[::-1] if not visit.inserted][:1]
+        explanation.suspects = [suspect(visit.code, "Its delegate feeds the kernel.") for visit in feeding]
+        explanation.suspects += [suspect(code, "It changed the graph.") for code in evidence.own_passes]
+        return explanation
+    if not (visits := _likely_visits(failure)):
+        sentence = f"No culprit was found: {sentence}."
+        return Explanation(sentence=sentence, node=point.node, nodes=[point.line])
+    explanation = _visited(visits[0], f"{sentence}.")
+    explanation.node = point.node
+    explanation.suspects += _visitors(visits[1:])
+    return explanation
+
+
+def add_node(runs: Runs, watched: Watched, explanation: Explanation) -> None:
+    """For a failure that came from no node, such as one of a compiler that takes a whole partition."""
+    if failure := first_failure(runs, watched):
+        explanation.node, explanation.nodes = failure.point.node, [failure.point.line]
+        explanation.sentence += " The shortest part of the program that fails in this way ends at this node."
+        explanation.suspects += [
+            suspect(visit.code, f"It serialized {visit.node.op} for this node.")
+            for visit in _likely_visits(failure)[:2]
+        ]
+
+
+def _visitors(visits: list[Visit]) -> list[Suspect]:
+    return [suspect(visit.code, f"It serialized {visit.node.op} for this node.") for visit in visits]
+
+
+def passes_behind(visit: Visit) -> list[Suspect]:
+    return [suspect(code, "It made or changed this node.") for code in visit.passes]
+
+
+def _likely_visits(failure: FirstFailure) -> list[Visit]:
+    """The nodes that the backend made of the failing one: those that no working part of the program had."""
+    cleared, point = {visit.signature for visit in failure.cleared}, failure.point.node
+    working = {visit.code for visit in failure.cleared}
+    visits = failure.run.evidence.visits[::-1] if failure.run.evidence else []
+
+    def rank(visit: Visit) -> tuple[bool, ...]:
+        op = visit.node.op
+        same_operator = short_op(op).removesuffix("_copy") == short_op(point.op).removesuffix("_copy")
+        return not same_operator, _is_plumbing(op), visit.inserted, visit.code in working
+
+    return sorted([visit for visit in visits if visit.signature not in cleared] or visits, key=rank)
+
+
+def _is_plumbing(op: str) -> bool:
+    words = ("quantize", "qparams", "permute", "view", "transpose", "reshape", "copy", "const", "getitem")
+    return any(word in op.lower() for word in words)
+
+
+def _visited(visit: Visit, sentence: str) -> Explanation:
+    sentence = f"Suspected: {sentence} {_NOT_ONLY_THE_VISITOR}"
+    return Explanation(
+        culprit=visit.code, sentence=sentence, node=visit.node, nodes=[visit.line], suspects=passes_behind(visit)
+    )
+
+
+def _ignored(ignored: Ignored) -> Explanation:
+    arguments = " and ".join(f"{name}={value}" for name, value in ignored.arguments.items())
+    sentence = f"every graph is right, and the last gives the backend's wrong answer when this node loses {arguments}"
+    if not ignored.same_bytes:
+        return _visited(ignored.visit, f"{sentence}.")
+    visit = ignored.visit
+    sentence = (
+        f"Confirmed: this code drops {arguments}. The last graph is right, and without that it gives the backend's "
+        "wrong answer. The delegate's bytes are the same either way."
+    )
+    culprit = msgspec.structs.replace(visit.code, confirmed=True)
+    return Explanation(culprit=culprit, sentence=sentence, node=visit.node, nodes=[visit.line])
