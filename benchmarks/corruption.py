@@ -15,11 +15,11 @@ import torch
 
 from etsuite import Stop, Trial
 from etsuite.cases.catalogue import built_in_cases
+from etsuite.evaluator.replay import Replay
 from etsuite.flow.registry import Registry
 from etsuite.graphs.generator import graph_case
 from etsuite.graphs.ids import GraphId
 from etsuite.oracle import qdq
-from etsuite.oracle.replay import Replay
 from etsuite.oracle.rounding import Adjusting
 from etsuite.pipeline.job import DEFAULT_STAGES, Job
 from etsuite.reports.results.record import FAILING

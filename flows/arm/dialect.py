@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from etsuite.evaluator.replay import op_name
 from etsuite.explain.dialect import Dialect, call_operator
 from etsuite.flow.trial import Trial
 from etsuite.flows.arm import dialect_operators
 from etsuite.flows.arm.lowering import ETHOS_U, tosa_graph
 from etsuite.flows.arm.reference_model import run_reference_model
 from etsuite.oracle import qdq
-from etsuite.oracle.replay import op_name
 from etsuite.reports.results.record import short_op
 
 _INPUTS, _OUTPUTS = "input_qparams", "output_qparams"

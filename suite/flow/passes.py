@@ -46,8 +46,8 @@ def apply_pass(
     before: Callable[[Any], None] | None = None,
 ) -> Any:
     """The lower step of a pass's flow. `before` gets the edge program ahead of the pass."""
-    from etsuite.oracle.nodes import nodes_of
-    from etsuite.oracle.replay import op_name
+    from etsuite.evaluator.nodes import nodes_of
+    from etsuite.evaluator.replay import op_name
 
     edge = lower_program(program, compile_config=compile_config)
     if before:
@@ -62,7 +62,7 @@ def apply_pass(
 
 
 def _lower(trial: Trial) -> None:
-    from etsuite.oracle.nodes import operators_of
+    from etsuite.evaluator.nodes import operators_of
 
     before: dict[fx.Node, tuple[str, str, str]] = {}
 
@@ -82,7 +82,7 @@ def _describe(node: fx.Node) -> tuple[str, str, str]:
     """Its operator, its options and what feeds it. Not its name, which changes whenever a pass traces the graph."""
     from torch.fx.node import map_arg
 
-    from etsuite.oracle.replay import op_name
+    from etsuite.evaluator.replay import op_name
 
     sources = [source.name if source.op == "placeholder" else op_name(source) for source in node.all_input_nodes]
     return op_name(node), str(map_arg((node.args, node.kwargs), lambda _: None)), str(sources)

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from torch import fx
     from torch.export import ExportedProgram
 
+    from etsuite.evaluator.replay import Replay
     from etsuite.oracle.judge import Judgement, QuantizedReference
-    from etsuite.oracle.replay import Replay
     from etsuite.steps.integer_io import Formats
 
 
@@ -76,7 +76,7 @@ class Lowering:
 
     @cached_property
     def graph(self) -> Replay:
-        from etsuite.oracle.replay import Replay, returned_inputs
+        from etsuite.evaluator.replay import Replay, returned_inputs
 
         program = self.edge.exported_program()
         return Replay(program, returned_inputs(program))
@@ -84,19 +84,19 @@ class Lowering:
     @cached_property
     def delegates(self) -> list[Any]:
         """The LoweredBackendModules."""
-        from etsuite.oracle.nodes import delegates_of
+        from etsuite.evaluator.nodes import delegates_of
 
         return delegates_of(self.edge.exported_program().graph_module)
 
     @cached_property
     def delegated(self) -> list[fx.Node]:
-        from etsuite.oracle.nodes import operators_of
+        from etsuite.evaluator.nodes import operators_of
 
         return [node for delegate in self.delegates for node in operators_of(delegate.original_module.graph_module)]
 
     @cached_property
     def on_cpu(self) -> list[fx.Node]:
-        from etsuite.oracle.nodes import operators_of
+        from etsuite.evaluator.nodes import operators_of
 
         return operators_of(self.graph.module)
 

@@ -118,7 +118,7 @@ def run_in_eager(trial: Trial, samples: Sequence[Sequence[Any]], call_delegate: 
 
 def list_eager_ops(trial: Trial) -> None:
     """Say in the result which operators ran in eager mode, and so not on ExecuTorch's kernels."""
-    from etsuite.oracle.nodes import count
+    from etsuite.evaluator.nodes import count
 
     on_cpu = count(trial.require_lowering().on_cpu)
     trial.result.eager_ops = [name for name in on_cpu if name.startswith(("aten.", "dim_order_ops."))]

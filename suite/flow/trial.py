@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from etsuite.cases.case import Case, Subject
+    from etsuite.evaluator.replay import Replay
     from etsuite.flow.definition import Runner, TestFlow
     from etsuite.oracle.judge import QuantizedReference
     from etsuite.oracle.reference import Reference
-    from etsuite.oracle.replay import Replay
 
 _T = TypeVar("_T")
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
+from etsuite.evaluator.replay import Outputs, Replay, op_name
 from etsuite.oracle import near_ties, qdq
 from etsuite.oracle.finding import Finding, figures, pooled, snr_db, special_values, wrong_elements
 from etsuite.oracle.floats import judge_float, limit_for, typical
 from etsuite.oracle.quantized import is_one_operator, judge_agreement, judge_chain, judge_loss, judge_parts
 from etsuite.oracle.reference import Reference
-from etsuite.oracle.replay import Outputs, Replay, op_name
 from etsuite.oracle.rounding import Adjusting, with_other_steps, without_jumps
 from etsuite.oracle.ties import Selection
 from etsuite.reports.results.record import AFTER_QUANTIZING

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from etsuite.evaluator.replay import Outputs, Replay, is_float, op_name, producer
 from etsuite.oracle import qdq
-from etsuite.oracle.replay import Outputs, Replay, is_float, op_name, producer
 from etsuite.oracle.rounding import Adjust, Adjusting
 from etsuite.reports.catalogue.patterns import FAMILIES
 from etsuite.reports.results.record import short_op

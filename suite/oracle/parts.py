@@ -8,7 +8,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from etsuite.oracle.replay import op_name
+from etsuite.evaluator.replay import op_name
 from etsuite.reports.results.record import short_op
 
 _JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "column_stack"}

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from etsuite.oracle.replay import branch_of, is_float, op_name, producer
+from etsuite.evaluator.replay import branch_of, is_float, op_name, producer
 from etsuite.reports.results.record import QuantParams
 
 _FUSED = ("aten.relu", "aten.hardtanh", "aten.clamp", "aten.batch_norm")

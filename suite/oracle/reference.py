@@ -12,9 +12,9 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from etsuite.evaluator.replay import Outputs, Replay, fresh, is_float, op_name
 from etsuite.oracle import parts
 from etsuite.oracle.floats import typical
-from etsuite.oracle.replay import Outputs, Replay, fresh, is_float, op_name
 from etsuite.oracle.rounding import Adjust, Float64, RoundingErrors, promote, random_signs, with_other_steps
 
 _JITTER = 2.0**-30  # far above float64's noise, and too small to step over a discontinuity by chance

@@ -8,9 +8,9 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from etsuite.evaluator.replay import Outputs, Replay, is_float, op_name
 from etsuite.oracle import qdq
 from etsuite.oracle.floats import limit_for
-from etsuite.oracle.replay import Outputs, Replay, is_float, op_name
 from etsuite.reports.results.record import short_op
 
 # A backend may miss even a round result of these, such as 1 for tanh(20). Plain arithmetic gives such a result exactly.

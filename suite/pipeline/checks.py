@@ -22,8 +22,8 @@ def _require(holds: object, message: str) -> None:
 
 
 def _operators(trial: Trial) -> list[str]:
-    from etsuite.oracle.nodes import nodes_of
-    from etsuite.oracle.replay import op_name
+    from etsuite.evaluator.nodes import nodes_of
+    from etsuite.evaluator.replay import op_name
 
     module: Any
     if trial.lowering:

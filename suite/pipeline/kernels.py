@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from executorch.exir import EdgeCompileConfig, to_edge
 from torch.export import ExportedProgram
 
-from etsuite.oracle import nodes
+from etsuite.evaluator import nodes
 from etsuite.reports.results.record import short_op
 
 

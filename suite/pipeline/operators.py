@@ -10,9 +10,9 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from etsuite.oracle.nodes import BOOKKEEPING, computing, count, delegates_of, nodes_of
+from etsuite.evaluator.nodes import BOOKKEEPING, computing, count, delegates_of, nodes_of
+from etsuite.evaluator.replay import op_name
 from etsuite.oracle.reference import Reference
-from etsuite.oracle.replay import op_name
 from etsuite.reports.results.record import short_op
 
 __all__ = ["computing", "core_ops", "count", "credited", "delegates_of", "in_float", "nodes_of"]

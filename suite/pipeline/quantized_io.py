@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from etsuite.evaluator.replay import input_nodes as input_nodes
 from etsuite.flow.products import Exported
 from etsuite.flow.trial import Trial
-from etsuite.oracle.replay import input_nodes as input_nodes
 from etsuite.reports.results.record import QuantParams
 from etsuite.steps.integer_io import Formats, strip_conversions, to_floats, to_integers
 

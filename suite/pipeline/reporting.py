@@ -2,8 +2,8 @@
 
 import hashlib
 
+from etsuite.evaluator import nodes
 from etsuite.flow.trial import Trial
-from etsuite.oracle import nodes
 from etsuite.oracle.finding import Finding
 from etsuite.oracle.judge import Judgement
 from etsuite.pipeline import operators

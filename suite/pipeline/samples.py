@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from etsuite.cases.case import Inputs
-from etsuite.oracle.replay import fresh, with_same_strides
+from etsuite.evaluator.replay import fresh, with_same_strides
 from etsuite.pipeline.sizes import Sizes
 from etsuite.pipeline.sizes import one_size as one_size
 from etsuite.steps.eager import call_model, split_arguments

@@ -13,8 +13,8 @@ from torch import fx
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.utils import _pytree as pytree
 
+from etsuite.evaluator.replay import fresh, with_same_strides
 from etsuite.flow.trial import Stop, Trial
-from etsuite.oracle.replay import fresh, with_same_strides
 from etsuite.sketch.graph import Branch, Constant, Named, Ref, Sketch, Step, Values
 
 _RESERVED = {*keyword.kwlist, *dir(builtins), *dir(torch.nn.Module()), "self", "aten", "torch", "operator", "math"}

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from etsuite.evaluator.replay import is_float
 from etsuite.flow.trial import Trial
 from etsuite.oracle.finding import rms
 from etsuite.oracle.floats import limit_for, roundings, typical
 from etsuite.oracle.judge import Oracle
 from etsuite.oracle.qdq import Lineage
 from etsuite.oracle.quantized import DB_PER_BIT, is_one_operator
-from etsuite.oracle.replay import is_float
 from etsuite.reports.results.record import Result
 
 _CLOSE = """\

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch.utils import _pytree as pytree
 
-from etsuite.oracle.replay import fresh, with_same_strides
+from etsuite.evaluator.replay import fresh, with_same_strides
 
 GETITEM = "operator.getitem"
 Values = dict[str, Any]

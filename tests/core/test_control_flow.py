@@ -1,8 +1,8 @@
 import torch
 
 from etsuite.cases.catalogue import built_in_cases
+from etsuite.evaluator.replay import Replay, branch_of
 from etsuite.oracle import qdq
-from etsuite.oracle.replay import Replay, branch_of
 from etsuite.pipeline.job import Job
 
 

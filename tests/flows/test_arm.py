@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 import torch
 
+from etsuite.evaluator.replay import op_name
 from etsuite.flows.arm import arm_flow, specs
 from etsuite.flows.arm.runner import ArmRunner
-from etsuite.oracle.replay import op_name
 from etsuite.pipeline.job import DEFAULT_STAGES
 from etsuite.reports.catalogue.causes import whose_fault
 

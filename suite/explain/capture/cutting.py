@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, OutputKind, OutputSpec, TensorArgument
 from torch.utils import _pytree as pytree
 
+from etsuite.evaluator.replay import Replay, input_nodes, producer
 from etsuite.explain.capture.listing import list_graph
 from etsuite.explain.capture.messages import CutPoint, CutPoints
 from etsuite.explain.capture.snapshot import Camera
@@ -19,7 +20,6 @@ from etsuite.flow.trial import Trial
 from etsuite.oracle import qdq
 from etsuite.oracle.judge import QuantizedReference
 from etsuite.oracle.reference import Reference
-from etsuite.oracle.replay import Replay, input_nodes, producer
 from etsuite.pipeline import quantized_io
 
 

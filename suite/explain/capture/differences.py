@@ -7,6 +7,7 @@ import msgspec
 import torch
 from torch import fx
 
+from etsuite.evaluator.replay import op_name
 from etsuite.explain.capture.answers import same_value
 from etsuite.explain.capture.evaluation import Overwrite
 from etsuite.explain.capture.listing import Listing, list_graph
@@ -15,7 +16,6 @@ from etsuite.explain.capture.recorder import Step
 from etsuite.explain.capture.snapshot import Snapshot, extra_metadata, stable_repr
 from etsuite.explain.capture.source import describe_node, target_name, within
 from etsuite.explain.dialect import Dialect
-from etsuite.oracle.replay import op_name
 
 # Where operators and functions come from that mean the same to every backend.
 _STANDARD = (

@@ -11,9 +11,9 @@ from torch import fx
 from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
+from etsuite.evaluator.replay import fresh, op_name
 from etsuite.explain.capture.snapshot import PLACES, Snapshot
 from etsuite.explain.dialect import Dialect
-from etsuite.oracle.replay import fresh, op_name
 
 
 class NodeFailed(Exception):

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from torch import fx
 
+from etsuite.evaluator.replay import op_name
 from etsuite.explain.capture import answers
 from etsuite.explain.capture.answers import Answer
 from etsuite.explain.capture.evaluation import Evaluation, NodeFailed
@@ -18,7 +19,6 @@ from etsuite.explain.capture.snapshot import Snapshot
 from etsuite.explain.capture.source import code_of, describe_node, target_name
 from etsuite.explain.capture.walk import State, Walk
 from etsuite.explain.dialect import Dialect
-from etsuite.oracle.replay import op_name
 from etsuite.reports.results.record import Culprit
 
 _MAX_ARGUMENT_TRIALS = 40

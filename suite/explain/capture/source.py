@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import fx
 
+from etsuite.evaluator.replay import op_name
 from etsuite.explain.explanation import NodeInfo
-from etsuite.oracle.replay import op_name
 from etsuite.pipeline.evidence import package_path
 from etsuite.reports.results.record import Culprit
 

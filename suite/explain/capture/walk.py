@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from etsuite.evaluator.replay import op_name
 from etsuite.explain.capture import answers, differences
 from etsuite.explain.capture.answers import Answer
 from etsuite.explain.capture.evaluation import Evaluation, NodeFailed
@@ -12,7 +13,6 @@ from etsuite.explain.capture.recorder import Partition, Step, Watch
 from etsuite.explain.capture.snapshot import Snapshot, extra_metadata
 from etsuite.explain.capture.source import target_name
 from etsuite.explain.capture.subject import Subject
-from etsuite.oracle.replay import op_name
 
 _DESCRIBED = 6  # changes that get their nodes listed
 

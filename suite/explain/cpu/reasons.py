@@ -28,8 +28,8 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 
+from etsuite.evaluator.replay import op_name
 from etsuite.explain.layers.groups import module_of
-from etsuite.oracle.replay import op_name
 from etsuite.pipeline import operators
 
 _REASONS = "etsuite_cpu_reasons"  # in a node's metadata, which follows it into the lowered program

@@ -15,8 +15,8 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from etsuite.evaluator.replay import fresh
 from etsuite.oracle import qdq
-from etsuite.oracle.replay import fresh
 
 ANNOTATION = "quantization_annotation"
 

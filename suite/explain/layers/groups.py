@@ -11,8 +11,8 @@ import torch
 from torch import fx
 from torchao.quantization.pt2e import quantize_pt2e
 
+from etsuite.evaluator.replay import is_float, op_name
 from etsuite.explain.layers.graph import ANNOTATION, SwitchableGraph
-from etsuite.oracle.replay import is_float, op_name
 
 ORIGIN = "etsuite_origin"  # in the metadata of a node
 

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from etsuite.evaluator.replay import fresh, is_float
 from etsuite.explain.layers.graph import SwitchableGraph
 from etsuite.explain.layers.groups import Group, constants_of, find_layers, names_before_converting, names_for
 from etsuite.explain.layers.report import FloatLayers, Layer, LayerReport, Range, write_setup
@@ -16,7 +17,6 @@ from etsuite.explain.layers.search import larger_sets, smallest_set
 from etsuite.flow.trial import Trial
 from etsuite.oracle import qdq
 from etsuite.oracle.finding import EXACT_DB, pooled, snr_db
-from etsuite.oracle.replay import fresh, is_float
 
 _MAX_SAMPLES = 16  # every layer costs two runs of each
 _FLOAT_DB = 60.0  # a model in float that is further than this from itself has been changed

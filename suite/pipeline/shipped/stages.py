@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
+from etsuite.evaluator.nodes import BOOKKEEPING
 from etsuite.flow.products import Exported, Lowering, Serialized
 from etsuite.flow.runners import NEEDS_LOWERED_GRAPH
 from etsuite.flow.steps import arguments_of
 from etsuite.flow.trial import Stop, Trial
 from etsuite.oracle.judge import QuantizedReference
 from etsuite.oracle.loss_only import LossOracle
-from etsuite.oracle.nodes import BOOKKEEPING
 from etsuite.pipeline import reporting, stages
 from etsuite.pipeline.execute import stage_of
 from etsuite.pipeline.job import StageList

@@ -6,9 +6,9 @@ from typing import Any
 from executorch.exir.error import InternalError
 from executorch.runtime import Runtime
 
+from etsuite.evaluator import nodes
 from etsuite.flow.products import Lowering, Serialized
 from etsuite.flow.trial import Stop, Trial
-from etsuite.oracle import nodes
 from etsuite.pipeline import kernels, memory_plan, reporting
 from etsuite.pipeline.own_code import own_code
 from etsuite.pipeline.stages.methods import LoweredMethods

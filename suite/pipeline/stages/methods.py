@@ -10,12 +10,12 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from etsuite.cases.case import Inputs
+from etsuite.evaluator import nodes
+from etsuite.evaluator.replay import Replay, fresh, with_same_strides
+from etsuite.evaluator.sequence import in_sequence
 from etsuite.flow.products import Exported, Lowering, MethodCall
 from etsuite.flow.trial import Stop, Trial
-from etsuite.oracle import nodes
 from etsuite.oracle.reference import Reference
-from etsuite.oracle.replay import Replay, fresh, with_same_strides
-from etsuite.oracle.sequence import in_sequence
 from etsuite.pipeline import samples
 from etsuite.pipeline.stages.preparing import finish_reference
 from etsuite.steps.lowering import export_program

@@ -8,11 +8,12 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from etsuite.cases.case import Inputs, Subject
+from etsuite.evaluator import nodes
+from etsuite.evaluator.replay import with_same_strides
 from etsuite.flow.products import Traits
 from etsuite.flow.trial import Stop, Trial
-from etsuite.oracle import nodes, qdq
+from etsuite.oracle import qdq
 from etsuite.oracle.reference import Reference
-from etsuite.oracle.replay import with_same_strides
 from etsuite.pipeline import faithfulness, operators, reporting, samples, sizes
 from etsuite.pipeline.own_code import own_code
 from etsuite.pipeline.root_cause import root_cause

@@ -6,12 +6,13 @@ from functools import partial
 import torch
 from torch.export import ExportedProgram
 
+from etsuite.evaluator import nodes
+from etsuite.evaluator.replay import Replay, input_nodes, is_float, with_same_strides
 from etsuite.flow.products import Exported, Quantization
 from etsuite.flow.trial import Stop, Trial
-from etsuite.oracle import nodes, qdq
+from etsuite.oracle import qdq
 from etsuite.oracle.judge import Oracle, QuantizedReference
 from etsuite.oracle.reference import Reference
-from etsuite.oracle.replay import Replay, input_nodes, is_float, with_same_strides
 from etsuite.pipeline import quantized_io, reporting
 from etsuite.pipeline.job import REWRITTEN_OUTPUTS
 from etsuite.pipeline.own_code import own_code

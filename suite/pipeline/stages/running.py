@@ -3,13 +3,13 @@
 import dataclasses
 
 from etsuite.cases.case import ZERO_OUTPUT
+from etsuite.evaluator.replay import with_same_strides
 from etsuite.flow.definition import Runner
 from etsuite.flow.products import Comparison, Execution
 from etsuite.flow.runners import HostRuntime
 from etsuite.flow.trial import Stop, Trial
 from etsuite.oracle.finding import Finding
 from etsuite.oracle.judge import Oracle
-from etsuite.oracle.replay import with_same_strides
 from etsuite.pipeline import quantized_io, reporting, sizes
 from etsuite.pipeline.own_code import own_code
 from etsuite.pipeline.root_cause import root_cause

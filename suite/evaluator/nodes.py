@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from etsuite.evaluator.replay import op_name
 from etsuite.oracle import qdq
-from etsuite.oracle.replay import op_name
 
 BOOKKEEPING = ("aten._assert", "aten.sym_", "aten.detach", "aten.lift_fresh", "executorch_prim.")
 

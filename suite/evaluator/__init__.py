@@ -1,0 +1,1 @@
+"""Reads and evaluates exported graphs in eager mode."""

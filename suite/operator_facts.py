@@ -1,0 +1,1 @@
+"""What etsuite knows about each operator. It imports no torch."""
