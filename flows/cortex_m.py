@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from etsuite.flow.definition import TestFlow, needs_module
-from etsuite.flow.products import Lowering
-from etsuite.flow.runners import list_eager_ops
 from etsuite.flow.trial import Trial
 from etsuite.flows._common import install_extra, shipped_expectations, split_by_kernels, static_shapes_only, warm_up
 from etsuite.reports.results.record import Evidence
@@ -29,10 +26,6 @@ class PythonOperators:
 
     def unavailable(self, trial: Trial) -> str | None:
         return "the Python operators cannot run a delegate" if trial.delegates else None
-
-    def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
-        list_eager_ops(trial)
-        return run_graph(trial.lowered, samples)
 
 
 def _quantizer() -> Any:
@@ -86,11 +79,6 @@ def rewrite_operators(program: Any) -> Any:
     return edge
 
 
-def _lower(trial: Trial) -> None:
-    edge = trial.flow.call_step("lower", program=trial.program, workdir=trial.workdir)
-    trial.lowering = Lowering(edge, split_by_kernels(edge))
-
-
 def use_portable_conversions(module: Any) -> None:
     """Put ExecuTorch's quantize and dequantize in the place of the backend's, so that the .pte runs on the host."""
     from executorch.exir.dialects._ops import ops
@@ -109,7 +97,7 @@ FLOWS = [
         quantizer=_quantizer,
         adapt_inputs=_as_channels_last,
         steps={"lower": rewrite_operators},
-        stages={"lower": _lower},
+        split=lambda program, edge: split_by_kernels(edge),
         runner=PythonOperators(),
         limits=[static_shapes_only("Cortex-M lowers for one fixed shape")],
         requires=[needs_module("tosa_serializer", install_extra("arm"))],  # it borrows passes from Arm's backend

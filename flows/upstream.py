@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from etsuite.cases.case import Subject
 from etsuite.flow.definition import Limit, LogPatterns, TestFlow
 from etsuite.flow.registry import UsageError, suggest
+from etsuite.flow.runners import run_on
 from etsuite.flows._common import NO_TELEMETRY, executorch_path, static_shapes_only
 from etsuite.flows.arm import LOG_PATTERNS
 from etsuite.reports.results.record import Evidence
@@ -52,7 +53,7 @@ class _TesterRunner:
     def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
         runner = trial.extras["harness"].runner()
         trial.result.evidence = runner.evidence
-        return runner.run(trial, samples)
+        return run_on(runner, trial, samples)
 
 
 def _facts(flow: Any) -> _Facts:

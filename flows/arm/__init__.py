@@ -8,7 +8,7 @@ from etsuite.flow.definition import LogPatterns, TestFlow, needs_module
 from etsuite.flow.options import Option, with_options
 from etsuite.flows._common import install_extra, shipped_expectations, static_shapes_only, warm_up
 from etsuite.flows.arm import corstone, intended, shipped, specs, vgf
-from etsuite.flows.arm.lowering import lower, lower_for_arm
+from etsuite.flows.arm.lowering import lower_for_arm, vela_estimates
 from etsuite.flows.arm.runner import ArmRunner, is_emulated
 
 LOG_PATTERNS = LogPatterns(
@@ -53,7 +53,7 @@ def arm_flow(
     defaults: dict[str, Any] = {
         "runner": ArmRunner(),
         "steps": {"lower": lower_for_arm},
-        "stages": {"lower": lower},
+        "measure": vela_estimates,
         "partitioner": partial(specs.partitioner, compile_spec),
         "several_methods": not {"runner", "steps", "stages", "quantized_io", "adapt_inputs"} & options.keys(),
         "limits": [static_shapes_only("TOSA 1.0 has static shapes only")],

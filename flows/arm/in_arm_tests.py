@@ -13,7 +13,8 @@ from etsuite.flows.arm.emulator.errors import NotModelled
 from etsuite.flows.arm.ethos_u import EmulatedDelegate
 from etsuite.flows.arm.lowering import ETHOS_U
 from etsuite.steps.bridge import NoBridge
-from etsuite.steps.delegate_models import Delegate, Execute, registered, run_pte_with_model
+from etsuite.steps.delegate_models import Delegate, Execute, registered
+from etsuite.steps.running import run_pte
 
 PROPERTY = "ethos_u_emulator_runs"  # of a test's report: how many programs it gave to the emulator
 _HELPERS = "executorch.backends.arm.test.runner_utils"
@@ -78,7 +79,8 @@ class StandIn:
             return emulated
 
         try:
-            (outputs,) = run_pte_with_model(ETHOS_U, load, program.buffer, [list(map(_as_saved, inputs))])
+            with registered(ETHOS_U).serving(load):
+                (outputs,) = run_pte(program.buffer, [list(map(_as_saved, inputs))])
         except NotModelled as error:
             pytest.skip(f"etsuite's Ethos-U emulator does not model {error}")
         return tuple(output.contiguous() for output in outputs)

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from etsuite.flow.products import Lowering
 from etsuite.flow.trial import Stop, Trial
 from etsuite.steps.delegate_models import compile_specs_of
 from etsuite.steps.lowering import lower_program
@@ -17,13 +16,6 @@ from etsuite.steps.lowering import lower_program
 ETHOS_U = "EthosUBackend"
 _FOLDER_KEY = "debug_artifact_path"
 _KIB = 1024
-
-
-def lower(trial: Trial) -> None:
-    try:
-        trial.lowering = Lowering(trial.flow.call_step("lower", program=trial.to_lower, workdir=trial.workdir))
-    finally:
-        trial.result.metrics.update(_estimates(trial.workdir))
 
 
 def lower_for_arm(program: Any, partitioner: Any, passes: Any, compile_config: Any, workdir: Path) -> Any:
@@ -98,8 +90,11 @@ def _sizes(folder: Path) -> tuple[int, int]:
         return int(blocks["scratch_shape"][0]), blocks["weight_data"].nbytes
 
 
-def _estimates(workdir: Path) -> dict[str, float]:
-    """Partitions run one after another: their cycles and weights add up, and they share the room for activations."""
+def vela_estimates(workdir: Path) -> dict[str, float]:
+    """Return the cycles and the memory that Vela estimates for the whole program.
+
+    Partitions run one after another: their cycles and weights add up, and they share the room for activations.
+    """
     folders = _compiled(workdir)
     summaries = [path for folder in folders for path in folder.glob("*summary*.csv")]
     rows = [next(csv.DictReader(path.read_text().splitlines())) for path in summaries]

@@ -10,7 +10,7 @@ from typing import Any
 
 from etsuite.flow.definition import Runner
 from etsuite.flow.products import Objection
-from etsuite.flow.runners import DelegateModel, HostRuntime, ran_in_runtime
+from etsuite.flow.runners import DelegateModel, HostRuntime, ran_in_runtime, run_on
 from etsuite.flow.trial import Stop, Trial
 from etsuite.flows.arm import vgf
 from etsuite.flows.arm.emulator.errors import BadBlob, IllegalProgram, NotModelled
@@ -48,7 +48,7 @@ class ArmRunner:
     def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
         runner = self._choose(trial)
         trial.note_runner(runner)
-        return runner.run(trial, samples)
+        return run_on(runner, trial, samples)
 
     def step_for(self, result: Result) -> Callable[..., Any]:
         """A script holds the emulator only if Vela is to blame, since the emulator is long."""
@@ -119,8 +119,8 @@ def _vela(confirmed: bool) -> Culprit:
 # The steps of repro scripts. Their `load` takes the folder with Vela's files, and the delegate.
 
 
-def run_pte_on_ethos_u(load: Callable[..., Execute], pte: bytes, samples: Any, workdir: Path) -> list[list[Any]]:
-    return run_pte_with_model(ETHOS_U, partial(load, workdir), pte, samples, workdir)
+def run_pte_on_ethos_u(load: Callable[..., Execute], pte: bytes, samples: Any, workdir: Path, calls: Any) -> list[list[Any]]:
+    return run_pte_with_model(ETHOS_U, partial(load, workdir), pte, samples, workdir, calls)
 
 
 def run_graph_on_ethos_u(load: Callable[..., Execute], program: Any, samples: Any, workdir: Path) -> list[list[Any]]:

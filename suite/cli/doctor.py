@@ -20,7 +20,7 @@ from etsuite.reports.results.text import first_line, printable, verdict_at
 from etsuite.workers.pool import Pool, Settings
 
 if TYPE_CHECKING:
-    from etsuite.pipeline.trial import Trial
+    from etsuite.flow.trial import Trial
 
 _CHECKS = ("requirements", "delegates", "quantizes", "runs", "repeats", "catches corruption")
 Outcome = tuple[str, str]  # "ok", "failed" or "skipped", and the detail

@@ -16,7 +16,7 @@ from etsuite.cli.subjects import find_case
 from etsuite.explain import explanation as report
 from etsuite.explain.cpu import jobs as cpu
 from etsuite.explain.culprit.dump import Dump
-from etsuite.explain.culprit.find import SEVERAL_METHODS, find_culprit
+from etsuite.explain.culprit.find import find_culprit
 from etsuite.explain.layers import jobs as layers
 from etsuite.flow.registry import UsageError, require
 from etsuite.fuzz.triggers import Twins
@@ -59,12 +59,9 @@ def explain(
         progress.show(f"starting {job.flow.name}")
         result = pool.run_once(job, listener=progress)
         explanation = find_culprit(pool, job, result, progress.show, folder.write if folder else None)
-        one_method = "methods" not in result.tags
-        left = _left_on_cpu(pool, job, result, progress.show) if one_method else []
+        left = _left_on_cpu(pool, job, result, progress.show)
         ranking = None
-        if not one_method and result.verdict not in FAILING:
-            explanation.notes.append(SEVERAL_METHODS)
-        if one_method and job.flow.quantize and _got_past(result, "export"):
+        if job.flow.quantize and _got_past(result, "export"):
             ranking = layers.explain_layers(pool, job, progress.show, target_snr)
         blamed = [explanation.culprit.name] if explanation.culprit else []
         fault = catalogue.recognise(result, blamed, takes=Twins(pool, job, result.stage).takes)

@@ -62,8 +62,8 @@ class CommandRunner:
     def unavailable(self, trial: Trial) -> str | None:
         if trial.pte is None:
             return "the program was not serialized"
-        if trial.traits.calls:
-            return "the command runs one method, and the program has several"
+        if trial.traits.called != ("forward",):
+            return "the command calls only forward, and the case calls other methods"
         if trial.mutated_buffers:
             return "the command starts afresh for each sample, so the model's state would be lost"
         if not all(hasattr(value, "dtype") for value in _declared_outputs(trial)):

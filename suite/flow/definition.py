@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from etsuite.flow.options import Option
+from etsuite.flow.products import Split
 from etsuite.flow.runners import DelegateModel, HostRuntime
 from etsuite.flow.steps import FACTORIES, USUAL_STEPS, Step, arguments_of
 from etsuite.flow.trial import Trial
@@ -24,20 +25,18 @@ PRECISIONS = ("float32", "float16", "bfloat16")
 
 
 class Runner(Protocol):
-    """Executes a lowered program. Both methods are called in the worker.
+    """Executes a lowered program, in the worker.
 
-    It may also have a `name` for the results, and a `step`: the plain function that `run` calls, which a repro script
-    then gets. Where the step depends on the program, `step_for(result)` returns it.
+    It has a `step`: a plain function that the run stage calls, and that a repro script gets the source of. Where the
+    function depends on the program, `step_for(result)` returns it. A runner that needs the whole trial has
+    `run(trial, samples)`, which the stage then calls instead. It may also have a `name` for the results.
     """
 
     @property
     def evidence(self) -> Evidence: ...
 
     def unavailable(self, trial: Trial) -> str | None:
-        """Why this machine cannot execute the program, which makes the verdict `lowered`; or None."""
-
-    def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
-        """The flat outputs for each flat sample, run in order on one loaded program."""
+        """Return why this machine cannot execute the program, which makes the verdict `lowered`; or None."""
 
 
 @dataclass(frozen=True)
@@ -75,11 +74,6 @@ class Requirement:
     met: Callable[[], bool]
     to_run_only: bool = False  # without it the flow still lowers
 
-    @property
-    def fix(self) -> str:
-        """What to do about it. The argument keeps the name that it was released with."""
-        return self.mend
-
 
 def needs_module(module: str, mend: str) -> Requirement:
     """A requirement on a top-level Python package."""
@@ -103,6 +97,8 @@ class TestFlow:
     adapt_inputs: Callable[[Subject], Subject] | None = None
     steps: Mapping[str, Step] = field(default_factory=dict)
     stages: Mapping[str, Stage] = field(default_factory=dict)
+    split: Callable[[Any, Any], Split] | None = None  # for a backend that rewrites operators, and has no delegate
+    measure: Callable[[Path], Mapping[str, float]] | None = None  # reads the metrics that lowering left in a folder
     precision: str = "float32"
     rounds_like_graph: bool = True  # False for a backend that skips or moves the roundings of a quantized graph
     strict: bool = False
@@ -148,6 +144,8 @@ class TestFlow:
             if name not in USUAL_STEPS:
                 raise ValueError(f"steps= has no {name!r}; the steps are {', '.join(USUAL_STEPS)}")
             arguments_of(name, step)
+        if not any(hasattr(self.runner, way) for way in ("step", "step_for", "run")):
+            raise TypeError(f"runner= needs a step or a run method, and a {type(self.runner).__name__} has neither")
         if isinstance(self.packages, str):
             raise TypeError(f"packages= takes a list of names, such as [{self.packages!r}]")
         if self.quantized_io and not self.quantize:

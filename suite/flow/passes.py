@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,8 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from etsuite.flow.definition import TestFlow
-from etsuite.flow.products import Lowering, Split
-from etsuite.flow.trial import Stop, Trial
+from etsuite.flow.products import Split
+from etsuite.flow.trial import Stop
 from etsuite.reports.results.record import short_op
 from etsuite.steps.lowering import lower_program
 
@@ -34,24 +33,21 @@ def pass_flow(name: str, make_pass: Callable[..., Any], *, removes: Sequence[str
         if option in options:
             raise TypeError(f"pass_flow takes no {option}=; for passes ahead of a backend use TestFlow(passes=...)")
     step = partial(apply_pass, make_pass=make_pass, removes=tuple(removes))
-    stages, steps = {"lower": _lower, **options.pop("stages", {})}, {"lower": step, **options.pop("steps", {})}
-    return TestFlow(name, backend=options.pop("backend", "passes"), stages=stages, steps=steps, **options)
+    return TestFlow(
+        name,
+        backend=options.pop("backend", "passes"),
+        steps={"lower": step, **options.pop("steps", {})},
+        split=partial(_split_by_changes, options.get("compile_config")),
+        **options,
+    )
 
 
-def apply_pass(
-    program: Any,
-    compile_config: Any,
-    make_pass: Callable[..., Any],
-    removes: Sequence[str] = (),
-    before: Callable[[Any], None] | None = None,
-) -> Any:
-    """The lower step of a pass's flow. `before` gets the edge program ahead of the pass."""
+def apply_pass(program: Any, compile_config: Any, make_pass: Callable[..., Any], removes: Sequence[str] = ()) -> Any:
+    """Apply the pass, and check that it removed what it should. This is the lower step of a pass's flow."""
     from etsuite.evaluator.nodes import nodes_of
     from etsuite.evaluator.replay import op_name
 
     edge = lower_program(program, compile_config=compile_config)
-    if before:
-        before(edge.exported_program())
     wants_program = "exported_program" in inspect.signature(make_pass).parameters
     edge = edge.transform([make_pass(exported_program=edge.exported_program()) if wants_program else make_pass()])
     module = edge.exported_program().graph_module
@@ -61,21 +57,18 @@ def apply_pass(
     return edge
 
 
-def _lower(trial: Trial) -> None:
+def _split_by_changes(make_config: Callable[[], Any] | None, program: Any, edge: Any) -> Split:
+    """Return the operators that the pass changed, and those that it left as they were."""
     from etsuite.evaluator.nodes import operators_of
 
-    before: dict[fx.Node, tuple[str, str, str]] = {}
-
-    def describe_now(program: Any) -> None:  # since a pass may edit these very nodes
-        before.update((node, _describe(node)) for node in operators_of(program.graph_module))
-
-    flow = dataclasses.replace(trial.flow, steps={"lower": partial(trial.flow.step("lower"), before=describe_now)})
-    edge = flow.call_step("lower", program=trial.program)
+    # A pass may edit the very nodes that it is given, so the graph before it is made afresh.
+    untouched = lower_program(program, compile_config=make_config() if make_config else None)
+    before = {node: _describe(node) for node in operators_of(untouched.exported_program().graph_module)}
     after = [_describe(node) for node in operators_of(edge.exported_program().graph_module)]
     unchanged = {description[:2] for description in after}
     left = [node for node, description in before.items() if description[:2] in unchanged]
     rewritten = [node for node, description in before.items() if description[:2] not in unchanged]
-    trial.lowering = Lowering(edge, Split(rewritten, left, acted=Counter(before.values()) != Counter(after)))
+    return Split(rewritten, left, acted=Counter(before.values()) != Counter(after))
 
 
 def _describe(node: fx.Node) -> tuple[str, str, str]:

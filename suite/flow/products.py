@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from etsuite.reports.results.record import Culprit, Evidence, QuantParams
+from etsuite.steps.eager import returned_inputs
+from etsuite.steps.methods import as_one_graph
 
 if TYPE_CHECKING:
     from torch import fx
@@ -19,11 +22,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class MethodCall:
-    """With several methods, the one sample holds the flat inputs of all the calls, and likewise its outputs."""
+    """One of the calls that a sample makes. The sample holds the flat inputs of them all, one call after another."""
 
-    method: str
-    inputs: int
-    outputs: int
+    method: str = "forward"
+    inputs: int | None = None  # how many it takes. None stands for all of them
+    outputs: int | None = None
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,23 @@ class Traits:
     mutated_buffers: tuple[str, ...] = ()
     written_inputs: tuple[int, ...] = ()  # positions among the flat inputs
     came_quantized: bool = False
-    calls: tuple[MethodCall, ...] = ()  # empty for a program of one method
+    calls: tuple[MethodCall, ...] = (MethodCall(),)
     about: tuple[str, ...] = ()  # short names of the operators that the case is about
     ops: tuple[str, ...] = ()  # overloads, before and after core decomposition
     tags: frozenset[str] = frozenset()
+
+    @property
+    def called(self) -> tuple[str, ...]:
+        """The method of each call."""
+        return tuple(call.method for call in self.calls)
+
+    def call_of_output(self, output: int) -> tuple[int, int]:
+        """Return the number of the call that gives this output, and the output's position within that call."""
+        for number, call in enumerate(self.calls[:-1]):
+            if output < (call.outputs or 0):
+                return number, output
+            output -= call.outputs or 0
+        return len(self.calls) - 1, output
 
 
 @dataclass(frozen=True)
@@ -53,9 +69,15 @@ class Quantization:
 
 @dataclass(frozen=True)
 class Exported:
+    """The exported program of each method, and the graph of all the calls. For one call, the two are one object."""
+
+    methods: dict[str, ExportedProgram]
     program: ExportedProgram
     quantization: Quantization | None = None
-    methods: dict[str, ExportedProgram] | None = None  # if there are several. `program` is then the graph of all calls
+
+    @classmethod
+    def of(cls, methods: dict[str, ExportedProgram], traits: Traits) -> Self:
+        return cls(methods, as_one_graph(methods, traits.called, traits.mutated_buffers))
 
 
 @dataclass(frozen=True)
@@ -69,16 +91,25 @@ class Split:
 
 @dataclass(frozen=True)
 class Lowering:
-    """Serializing rewrites `edge`, so the properties keep what they saw first."""
+    """A lowered program. Serializing rewrites `edge`, so the properties keep what they saw first."""
 
     edge: Any  # the EdgeProgramManager
     split: Split | None = None  # from a backend that rewrites operators. Otherwise its delegates tell
+    traits: Traits = Traits()  # for the calls and their state. The pipeline fills it in
+
+    @property
+    def methods(self) -> dict[str, ExportedProgram]:
+        return {name: self.edge.exported_program(name) for name in self.traits.called}
 
     @cached_property
     def graph(self) -> Replay:
-        from etsuite.evaluator.replay import Replay, returned_inputs
+        """The graph of all the calls."""
+        return self._copy_of(self.traits.called)
 
-        program = self.edge.exported_program()
+    def _copy_of(self, calls: Sequence[str]) -> Replay:
+        from etsuite.evaluator.replay import Replay
+
+        program = as_one_graph(self.methods, calls, self.traits.mutated_buffers)
         return Replay(program, returned_inputs(program))
 
     @cached_property
@@ -86,7 +117,7 @@ class Lowering:
         """The LoweredBackendModules."""
         from etsuite.evaluator.nodes import delegates_of
 
-        return delegates_of(self.edge.exported_program().graph_module)
+        return [delegate for program in self.methods.values() for delegate in delegates_of(program.graph_module)]
 
     @cached_property
     def delegated(self) -> list[fx.Node]:
@@ -96,13 +127,16 @@ class Lowering:
 
     @cached_property
     def on_cpu(self) -> list[fx.Node]:
+        """The operators outside the delegates. They count once, however often their method is called."""
         from etsuite.evaluator.nodes import operators_of
 
-        return operators_of(self.graph.module)
+        if len(self.methods) == len(self.traits.calls):
+            return operators_of(self.graph.module)
+        return operators_of(self._copy_of(list(self.methods)).module)
 
     def keep(self) -> Self:
         """Look now, before `edge` is serialized."""
-        _ = self.graph, self.delegates
+        _ = self.graph, self.delegates, self.on_cpu
         return self
 
 

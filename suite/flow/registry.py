@@ -199,7 +199,7 @@ def unmet_requirements(flow: TestFlow) -> list[Requirement]:
 
 
 def describe_need(requirement: Requirement) -> str:
-    return f"needs {requirement.what}. To fix: {requirement.fix}"
+    return f"needs {requirement.what}. To fix: {requirement.mend}"
 
 
 def require(flows: Iterable[TestFlow]) -> None:

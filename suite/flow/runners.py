@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from itertools import islice
 from typing import Any
 
+from etsuite.flow.steps import Step, arguments_of
 from etsuite.flow.trial import Stop, Trial
 from etsuite.reports.results.record import Evidence, Result
 from etsuite.steps.bridge import NoBridge, find_compiler
 from etsuite.steps.delegate_models import Load, registered, run_graph_with_model, run_pte_with_model
-from etsuite.steps.running import CallDelegate, load_pte, run_graph, run_pte
+from etsuite.steps.running import CallDelegate, run_graph, run_pte
 
 NEEDS_LOWERED_GRAPH = "the flow's runner needs the lowered graph, which a .pte does not hold"
 _MODELLED: set[str] = set()  # the backends that this process's runtime has only while a model serves them
@@ -33,14 +33,7 @@ class HostRuntime:
         return _absent({module.backend_id for module in trial.delegates})
 
     def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
-        assert trial.pte is not None
-        if not (calls := trial.traits.calls):
-            return run_pte(trial.pte, samples, trial.workdir)
-        program, inputs = load_pte(trial.pte, trial.workdir), iter(samples[0])
-        # Loading a method sets the state that it shares, so all are loaded before the first is called.
-        methods = [program.load_method(call.method) for call in calls]
-        rows = [method.execute(list(islice(inputs, call.inputs))) for method, call in zip(methods, calls, strict=True)]
-        return [[value for row in rows for value in row]]
+        return call_run_step(self.step, trial, samples)
 
 
 @dataclass(frozen=True)
@@ -59,8 +52,11 @@ class DelegateModel:
     name: str = "a Python model of the delegate"
     has_host_kernels = True
 
-    def step_for(self, result: Result) -> Callable[..., Any]:
-        if ran_in_runtime(result):
+    def step_for(self, result: Result) -> Step:
+        return self._step(ran_in_runtime(result))
+
+    def _step(self, in_runtime: bool) -> Step:
+        if in_runtime:
             return partial(run_pte_with_model, self.backend_id, self.load)
         return partial(run_graph_with_model, self.load)
 
@@ -85,13 +81,34 @@ class DelegateModel:
     def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
         obstacle = self.obstacle(trial)
         trial.note_execution(followed_plan=not obstacle)
-        if not obstacle:
-            with registered(self.backend_id).serving(self.load):
-                return HostRuntime().run(trial, samples)
-        list_eager_ops(trial)
-        if trial.require_lowering().on_cpu:
+        if obstacle and trial.require_lowering().on_cpu:
             trial.note_execution(unproven=f"its CPU operators ran only in eager mode, since {obstacle}")
-        return run_graph_with_model(self.load, trial.lowered, samples)
+        return call_run_step(self._step(in_runtime=not obstacle), trial, samples)
+
+
+def run_on(runner: Any, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    """Return the flat outputs that this runner gives for each flat sample."""
+    if hasattr(runner, "run"):
+        return runner.run(trial, samples)
+    step = runner.step_for(trial.result) if hasattr(runner, "step_for") else runner.step
+    return call_run_step(step, trial, samples)
+
+
+def call_run_step(step: Step, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    """Call a runner's step with the arguments that it asks for. One that takes no .pte evaluates the lowered graph."""
+    wanted = arguments_of("run", step)
+    if "pte" not in wanted:
+        if trial.is_shipped:
+            raise Stop("lowered", NEEDS_LOWERED_GRAPH)
+        _list_eager_ops(trial)
+    available = {
+        "program": trial.lowered,
+        "pte": trial.pte,
+        "samples": samples,
+        "calls": [(call.method, call.inputs) for call in trial.traits.calls],
+        "workdir": trial.workdir,
+    }
+    return step(**{name: available[name] for name in wanted})
 
 
 def ran_in_runtime(result: Result) -> bool:
@@ -109,14 +126,11 @@ def _absent(backend_ids: set[str]) -> str | None:
 
 
 def run_in_eager(trial: Trial, samples: Sequence[Sequence[Any]], call_delegate: CallDelegate) -> list[list[Any]]:
-    """Evaluates the lowered graph in eager. `call_delegate` takes a LoweredBackendModule and its inputs."""
-    if trial.is_shipped:
-        raise Stop("lowered", NEEDS_LOWERED_GRAPH)
-    list_eager_ops(trial)
-    return run_graph(trial.lowered, samples, call_delegate)
+    """Evaluate the lowered graph in eager mode. `call_delegate` takes a LoweredBackendModule and its inputs."""
+    return call_run_step(partial(run_graph, call_delegate=call_delegate), trial, samples)
 
 
-def list_eager_ops(trial: Trial) -> None:
+def _list_eager_ops(trial: Trial) -> None:
     """Say in the result which operators ran in eager mode, and so not on ExecuTorch's kernels."""
     from etsuite.evaluator.nodes import count
 

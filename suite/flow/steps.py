@@ -17,7 +17,7 @@ ARGUMENTS: Mapping[str, tuple[str, ...]] = {
     "quantize": ("module", "calibrate", "quantizer", "workdir"),
     "lower": ("program", "partitioner", "passes", "compile_config", "workdir"),
     "serialize": ("edge", "workdir"),
-    "run": ("program", "pte", "samples", "workdir"),
+    "run": ("program", "pte", "samples", "calls", "workdir"),
 }
 FACTORIES = ("partitioner", "quantizer", "passes", "compile_config")  # arguments that a field of the flow makes
 

@@ -75,14 +75,12 @@ class Trial:
     """
 
     subject: _MadeBy[Subject] = _MadeBy("build")
-    float_program: _MadeBy[ExportedProgram] = _MadeBy("reference")
-    float_methods: _MadeBy[dict[str, ExportedProgram]] = _MadeBy("reference")  # if there are several
+    float_export: _MadeBy[Exported] = _MadeBy("reference")
     reference: _MadeBy[Reference] = _MadeBy("reference")
     traits: Traits  # reference
-    quantized_module: torch.nn.Module | None = None  # quantize
+    quantized_methods: dict[str, torch.nn.Module]  # quantize
     exported: Exported | None = None  # export
     lowering: Lowering | None = None  # lower
-    acted: bool | None = None  # lower: a stage that sets it says itself what the backend took, in `result.credited`
     serialized: Serialized | None = None  # serialize
     execution: Execution | None = None  # run
     comparison: Comparison | None = None  # compare
@@ -95,7 +93,6 @@ class Trial:
         workdir: Path,
         *,
         attach: Callable[[str, Any], None] = lambda name, value: None,
-        extras: dict[str, Any] | None = None,
         read_log: Callable[[], str] = str,
     ) -> None:
         self.case, self.flow, self.result = case, flow, result
@@ -104,7 +101,8 @@ class Trial:
         self.workdir = workdir  # empty at the start of the case, and removed after it
         self.attach = attach  # sends a named value to whoever runs the job, at once, so that it outlives a crash
         self.read_log = read_log  # all that the worker has printed for this case, native code included
-        self.extras = {} if extras is None else extras  # for a flow's own stages and runner
+        self.quantized_methods = {}
+        self.extras: dict[str, Any] = {}  # for a flow's own stages and runner
 
     def __repr__(self) -> str:
         return f"<Trial of {self.case.id} on {self.flow.name}, at {self.result.stage or 'its start'}>"
@@ -113,24 +111,37 @@ class Trial:
     def mutated_buffers(self) -> tuple[str, ...]:
         return self.traits.mutated_buffers
 
-    @mutated_buffers.setter
-    def mutated_buffers(self, names: tuple[str, ...]) -> None:
-        self.traits = dataclasses.replace(self.traits, mutated_buffers=names)
+    @property
+    def float_program(self) -> ExportedProgram:
+        if "float_export" not in vars(self):
+            raise NotMadeYet("float_program", "reference")
+        return self.float_export.program
+
+    @float_program.setter
+    def float_program(self, program: ExportedProgram) -> None:
+        self.float_export = Exported({"forward": program}, program)
+
+    @property
+    def quantized_module(self) -> torch.nn.Module | None:
+        return self.quantized_methods.get("forward")
+
+    @quantized_module.setter
+    def quantized_module(self, module: torch.nn.Module | None) -> None:
+        self.quantized_methods = {} if module is None else {"forward": module}
 
     @property
     def program(self) -> ExportedProgram:
-        if self.exported is None:
-            raise NotMadeYet("program", "export")
-        return self.exported.program
+        return self.require_export().program
 
     @program.setter
     def program(self, program: ExportedProgram) -> None:
-        self.exported = Exported(program, self.exported.quantization if self.exported else None)
+        self.exported = Exported({"forward": program}, program, self.quantization)
 
     @property
     def to_lower(self) -> Any:
-        """The exported program, or a dict with that of each method."""
-        return (self.exported and self.exported.methods) or self.program
+        """What a lower step gets: a dict with the program of each method, or that of `forward` if it is alone."""
+        methods = self.require_export().methods
+        return methods["forward"] if list(methods) == ["forward"] else methods
 
     @property
     def quantization(self) -> Quantization | None:
@@ -142,9 +153,15 @@ class Trial:
 
     @quantized_reference.setter
     def quantized_reference(self, reference: QuantizedReference | None) -> None:
-        found = self.quantization or (reference and Quantization(reference, 0, [], [], reference.params))
-        changed = dataclasses.replace(found, reference=reference) if found and reference else None
-        self.exported = Exported(self.program, changed)
+        if reference is None:
+            self.note_quantization(None)
+        elif self.quantization:
+            self.note_quantization(dataclasses.replace(self.quantization, reference=reference))
+        else:
+            self.note_quantization(Quantization(reference, 0, [], [], reference.params))
+
+    def note_quantization(self, quantization: Quantization | None) -> None:
+        self.exported = dataclasses.replace(self.require_export(), quantization=quantization)
 
     @property
     def edge(self) -> Any:
@@ -152,7 +169,7 @@ class Trial:
 
     @edge.setter
     def edge(self, edge: Any) -> None:
-        self.lowering = Lowering(edge, self.lowering.split if self.lowering else None)
+        self.lowering = Lowering(edge, self.lowering.split if self.lowering else None, self.traits)
 
     @property
     def lowered(self) -> Replay:
@@ -168,11 +185,6 @@ class Trial:
     def delegates(self) -> list[Any]:
         return self.lowering.delegates if self.lowering else []
 
-    @delegates.setter
-    def delegates(self, delegates: list[Any]) -> None:
-        if self.lowering:
-            vars(self.lowering)["delegates"] = delegates
-
     @property
     def split(self) -> Split:
         lowering = self.require_lowering("split")
@@ -185,8 +197,6 @@ class Trial:
     @property
     def backend_acted(self) -> bool:
         """The backend took some real work, or the flow delegates nothing by design."""
-        if self.acted is not None:
-            return self.acted
         return self.split.acted if self.lowering else not self.flow.is_delegated
 
     @property
@@ -217,6 +227,11 @@ class Trial:
     @property
     def compared(self) -> bool:
         return self.comparison is not None and self.comparison.passed
+
+    def require_export(self) -> Exported:
+        if self.exported is None:
+            raise NotMadeYet("program", "export")
+        return self.exported
 
     def require_lowering(self, name: str = "edge") -> Lowering:
         if self.lowering is None:

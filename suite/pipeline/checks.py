@@ -25,14 +25,14 @@ def _operators(trial: Trial) -> list[str]:
     from etsuite.evaluator.nodes import nodes_of
     from etsuite.evaluator.replay import op_name
 
-    module: Any
+    modules: list[Any]
     if trial.lowering:
-        module = trial.lowered.module
+        modules = [trial.lowered.module]
     elif trial.exported:
-        module = trial.program.graph_module
+        modules = [trial.program.graph_module]
     else:
-        module = trial.quantized_module or trial.float_program.graph_module
-    return sorted({name for node in nodes_of(module.graph, module) if (name := op_name(node))})
+        modules = list(trial.quantized_methods.values()) or [trial.float_program.graph_module]
+    return sorted({name for module in modules for node in nodes_of(module.graph, module) if (name := op_name(node))})
 
 
 def _matching(op: str, names: list[str]) -> list[str]:

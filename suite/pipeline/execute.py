@@ -15,10 +15,10 @@ from etsuite.pipeline import artifacts, evidence, reporting, stages
 from etsuite.pipeline.job import Job
 from etsuite.pipeline.own_code import SuiteError
 from etsuite.pipeline.root_cause import logged_place, root_cause
-from etsuite.pipeline.stages import methods
 from etsuite.reports.results.record import Result, Verdict
 
-# What follows a stage, whoever's function ran it.
+# What goes before a stage and what follows it, whoever's function runs it.
+_BEFORE = {"reference": stages.require_methods}
 _AFTER = {"build": stages.after_build, "export": stages.after_export, "lower": stages.after_lower}
 
 
@@ -59,8 +59,6 @@ def stage_of(trial: Trial, name: str) -> Stage:
     """The flow's function for one of the eight stages."""
     if name == "quantize" and trial.traits.came_quantized:
         return lambda _: None
-    if name in ("reference", "quantize", "export") and trial.subject.methods:
-        return getattr(methods, name)
     return trial.flow.stages.get(name) or getattr(stages, name)
 
 
@@ -70,6 +68,8 @@ def _run_stages(job: Job, trial: Trial, announce: Callable[[Result], None]) -> N
         announce(trial.result)
         started = time.perf_counter()
         try:
+            if name in _BEFORE:
+                _BEFORE[name](trial)
             (own or stage_of(trial, name))(trial)
             if name in _AFTER:
                 _AFTER[name](trial)

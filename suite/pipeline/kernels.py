@@ -16,13 +16,14 @@ def without_out_variant(error: Exception) -> list[str]:
     return sorted(re.findall(r"'(\w+::[\w.]+)'", str(error))) if "Missing out variants" in str(error) else []
 
 
-def put_in(absent: Collection[str], own: Collection[str], export: Callable[[], ExportedProgram]) -> list[str]:
+def put_in(absent: Collection[str], own: Collection[str], export: Callable[[], dict[str, ExportedProgram]]) -> list[str]:
     """Those of the `absent` operators that the case does not have. `own` holds the ones that it is known to have."""
     if suspects := not_among(absent, own):
         # ExecuTorch's own decompositions add operators too, so see what lowering with no backend gives.
         with contextlib.suppress(Exception):  # then the known ones decide
-            plain = to_edge(export(), compile_config=EdgeCompileConfig(_check_ir_validity=False)).exported_program()
-            return not_among(suspects, nodes.count(nodes.operators_of(plain.graph_module)))
+            plain = to_edge(export(), compile_config=EdgeCompileConfig(_check_ir_validity=False))
+            modules = [plain.exported_program(method).graph_module for method in plain.methods]
+            return not_among(suspects, nodes.count(node for module in modules for node in nodes.operators_of(module)))
     return suspects
 
 

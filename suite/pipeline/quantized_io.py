@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from etsuite.evaluator.replay import input_nodes as input_nodes
-from etsuite.flow.products import Exported
 from etsuite.flow.trial import Trial
 from etsuite.reports.results.record import QuantParams
 from etsuite.steps.integer_io import Formats, strip_conversions, to_floats, to_integers
@@ -15,9 +13,7 @@ def strip(trial: Trial) -> None:
     assert trial.quantization, "only a quantized program has conversions to strip"
     found, formats = trial.quantization, strip_conversions(trial.program)
     inputs, outputs = _params(formats[0], len(found.inputs)), _params(formats[1], len(found.outputs))
-    trial.exported = Exported(
-        trial.program, dataclasses.replace(found, inputs=inputs, outputs=outputs, integer_io=formats)
-    )
+    trial.note_quantization(dataclasses.replace(found, inputs=inputs, outputs=outputs, integer_io=formats))
 
 
 def quantize_inputs(trial: Trial, sample: Sequence[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Writes the products of the stages into the result. Data moves this way only: no stage reads it back."""
+"""Writes the products of the stages into the result."""
 
 import hashlib
 
@@ -29,9 +29,7 @@ def report_lowering(trial: Trial) -> None:
     result.delegates = len(lowering.delegates)
     result.backends = sorted({str(getattr(delegate, "backend_id", "")) for delegate in lowering.delegates})
     result.delegated_ops, result.cpu_ops = nodes.count(lowering.delegated), nodes.count(lowering.on_cpu)
-    if trial.acted is not None:  # the flow's own stage has said what it took
-        taken = result.credited
-    elif split.acted and not split.left:
+    if split.acted and not split.left:
         taken = list(trial.traits.about)
     else:
         taken = operators.credited(trial.traits.about, split.taken, split.left)

@@ -5,24 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from etsuite.cases.case import Inputs
 from etsuite.evaluator.replay import fresh, with_same_strides
-from etsuite.pipeline.sizes import Sizes
-from etsuite.pipeline.sizes import one_size as one_size
 from etsuite.steps.eager import call_model, split_arguments
-
-
-def dense(sample: Inputs) -> Inputs:
-    """A copy with the strides that the runtime takes."""
-
-    def convert(tensor: torch.Tensor) -> torch.Tensor:
-        layout = torch.preserve_format if _is_channels_last(tensor) else torch.contiguous_format
-        return tensor.detach().clone(memory_format=layout)
-
-    return tuple(pytree.tree_map_only(torch.Tensor, convert, sample))
 
 
 def bind_strings(module: torch.nn.Module, samples: Sequence[Inputs]) -> list[Inputs]:
@@ -38,11 +25,6 @@ def bind_strings(module: torch.nn.Module, samples: Sequence[Inputs]) -> list[Inp
 
     module.register_forward_pre_hook(restore, with_kwargs=True)
     return [pytree.tree_map_only(str, lambda _: None, sample) for sample in samples]
-
-
-def other_sizes(program: ExportedProgram, sample: Inputs) -> list[Inputs]:
-    """The sample cut or tiled to the low end, the high end and the middle of its dynamic dimensions."""
-    return Sizes(program).missing([sample], lambda _: True)
 
 
 @contextlib.contextmanager

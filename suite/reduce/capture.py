@@ -2,7 +2,6 @@
 
 import builtins
 import keyword
-import pickle
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,19 +13,20 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.utils import _pytree as pytree
 
 from etsuite.evaluator.replay import fresh, with_same_strides
-from etsuite.flow.trial import Stop, Trial
+from etsuite.explain.capture.source import describe_node
+from etsuite.flow.trial import Trial
+from etsuite.pipeline.calls import as_one_call
 from etsuite.sketch.graph import Branch, Constant, Named, Ref, Sketch, Step, Values
 
 _RESERVED = {*keyword.kwlist, *dir(builtins), *dir(torch.nn.Module()), "self", "aten", "torch", "operator", "math"}
 _RESERVED |= {"inf", "nan"}
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+SKETCH, SAMPLES = "reduce.sketch", "reduce.samples"  # the names of the attachments
 
 
-def save_sketch(path: Path, trial: Trial) -> None:
-    """A stage. It goes before the flow's own, so that the sketch outlives a crash."""
-    if trial.subject.methods:
-        raise Stop("unsupported", "reduce cannot shrink a program of several methods. Give it one method as a module.")
-    program, reader = trial.float_program, _Reader()
+def send_sketch(trial: Trial) -> None:
+    """Attach the sketch of the case. As a stage it goes before the flow's own, so that the sketch outlives a crash."""
+    program = trial.float_program
+    reader = _Reader(trial.traits.called)
     stored = {**program.constants, **program.state_dict}
     inputs, constants = [], {}
     for spec, node in zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
@@ -42,13 +42,14 @@ def save_sketch(path: Path, trial: Trial) -> None:
     def named(samples: Sequence[Any]) -> list[Values]:
         return [dict(zip(inputs, with_same_strides(pytree.tree_leaves(sample)), strict=True)) for sample in samples]
 
-    calibration = named(trial.subject.calibration) if trial.flow.quantize else []
-    path.write_bytes(pickle.dumps(Sketch(steps, outputs, constants, named(trial.subject.samples), calibration)))
+    whole = as_one_call(trial.subject)
+    calibration = named(whole.calibration) if trial.flow.quantize else []
+    trial.attach(SKETCH, Sketch(steps, outputs, constants, named(whole.samples), calibration))
 
 
-def save_samples(path: Path, trial: Trial) -> None:
-    """A stage that follows those in which a flow may change the inputs."""
-    path.write_bytes(pickle.dumps((trial.subject.samples, trial.subject.calibration)))
+def send_samples(trial: Trial) -> None:
+    """Attach the inputs. As a stage it follows those in which a flow may change them."""
+    trial.attach(SAMPLES, (trial.subject.samples, trial.subject.calibration))
 
 
 def _kind(spec: InputSpec, value: torch.Tensor) -> Any:
@@ -61,9 +62,10 @@ def _kind(spec: InputSpec, value: torch.Tensor) -> Any:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, called: Sequence[str]) -> None:
         self._meaning: dict[fx.Node, Any] = {}
-        self._taken = set(_RESERVED)
+        self._methods = _method_names(called)
+        self._taken = {*_RESERVED, *self._methods}
 
     def name(self, node: fx.Node, wanted: str) -> str:
         """A name that can be a variable and a module's attribute, whatever the model called the thing."""
@@ -83,7 +85,9 @@ class _Reader:
             # Export puts this check before every cast, and will do so again.
             elif node.op == "call_function" and node.target is not torch.ops.aten._assert_tensor_metadata.default:
                 args, kwargs = self._plain(node.args), self._plain(node.kwargs)
-                steps.append(Step(self.name(node, node.name), _expression(node.target), args, kwargs, _origin(node)))
+                name = self.name(node, node.name)
+                method = self._methods[node.meta.get("call", 0)]
+                steps.append(Step(name, _expression(node.target), args, kwargs, _origin(node), method))
         return tuple(steps), self._plain(module.graph.output_node().args[0])
 
     def _branch(self, node: fx.Node, module: Any) -> Branch:
@@ -113,10 +117,22 @@ def _expression(target: Any) -> str:
     return f"{module}.{target.__name__}"
 
 
+def _method_names(called: Sequence[str]) -> list[str]:
+    """Return a name for each call. Each gets a method of its own, since the calls are cut down one by one."""
+    names: list[str] = []
+    for name in called:
+        while name in names:
+            name += "_again"
+        names.append(name)
+    return names
+
+
 def _origin(node: fx.Node) -> str:
-    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
-    library = Path(torch.__file__).parent
-    stack = node.meta.get("stack_trace") or ""
-    frames = [(Path(file), line) for file, line in _FRAME.findall(stack)]
-    own = [f"{file.name}:{line}" for file, line in frames if file.suffix == ".py" and not file.is_relative_to(library)]
-    return ", ".join([*(f"module {path}" for path in modules[-1:]), *own[-1:]])
+    """Return the module and the line of the model that a node came from."""
+    found = describe_node(node)
+    parts = []
+    if found.module:
+        parts.append(f"module {found.module}")
+    if found.file:
+        parts.append(f"{Path(found.file).name}:{found.line}")
+    return ", ".join(parts)

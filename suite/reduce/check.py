@@ -5,7 +5,6 @@ now, and does not go on failing over rounding once the fault is fixed.
 """
 
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from etsuite.oracle.qdq import Lineage
 from etsuite.oracle.quantized import DB_PER_BIT, is_one_operator
 from etsuite.reports.results.record import Result
 
+OUTPUTS = "reduce.outputs"  # the name of the attachment
 _CLOSE = """\
 from etsuite.steps.checking import check_close
 
@@ -33,8 +33,8 @@ def check(actual, expected):
 """
 
 
-def save_outputs(path: Path, trial: Trial) -> None:
-    """A stage that goes before the one that finds the wrong numbers."""
+def send_outputs(trial: Trial) -> None:
+    """Attach what `check_source` needs. As a stage it goes before the one that finds the wrong numbers."""
     quantized, expected = trial.quantized_reference, trial.reference.native
     precision = trial.flow.precision if trial.lowering else "float32"
     saved = {
@@ -49,16 +49,15 @@ def save_outputs(path: Path, trial: Trial) -> None:
         "parts": {at: numbers[0].flatten().tolist() for at, numbers in trial.reference.parts.items()},
         "other_dtypes": list(trial.flow.output_dtypes),
     }
-    torch.save(saved, path)
+    trial.attach(OUTPUTS, saved)
 
 
-def check_source(path: Path, result: Result, rewritten: list[list[Any]] | None = None) -> str:
+def check_source(saved: dict[str, Any], result: Result, rewritten: list[list[Any]] | None = None) -> str:
     """`rewritten` holds the outputs of the quantizer's prepared graph, if those are what is wrong."""
-    saved = torch.load(path)
     if result.verdict == "quant_loss":
         return _LOSS.format(DB_PER_BIT * min(filter(None, saved["bits"]), default=8), saved["parts"])
     if result.wrong_before_lowering:
-        saved |= {"actual": rewritten or saved["expected"], "expected": saved["model"]}
+        saved = saved | {"actual": rewritten or saved["expected"], "expected": saved["model"]}
     margin = math.sqrt(max(result.bound_ratio or 1.0, 1.0))
     tolerances: list[dict[str, Any]] = []
     biases, spreads = {}, {}

@@ -1,28 +1,26 @@
 """One reduction, from the failing case to the files on disk."""
 
-import pickle
-import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from etsuite.cases.case import Case
+from etsuite.cases.case import Case, Inputs
 from etsuite.explain.culprit.find import find_culprit
 from etsuite.explain.explanation import Explanation
 from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.job import DEFAULT_STAGES, REWRITTEN_OUTPUTS, Job, Listener, StageList
-from etsuite.reduce.capture import save_samples, save_sketch
-from etsuite.reduce.check import check_source, save_outputs
+from etsuite.reduce.capture import SAMPLES, SKETCH, send_samples, send_sketch
+from etsuite.reduce.check import OUTPUTS, check_source, send_outputs
 from etsuite.reduce.script import Script, ScriptWriter
 from etsuite.reduce.search import NotFaithful, Search
 from etsuite.reports.results.record import FAILING, STAGES, Result
 from etsuite.reports.results.text import count, first_line, verdict_at
 from etsuite.reports.store.folder import writing
-from etsuite.sketch.graph import GETITEM, Ref, Sketch, Step
+from etsuite.sketch.graph import GETITEM, Ref, Sketch, Step, Values
 from etsuite.sketch.render import build_subject
 from etsuite.workers.pool import Pool, Settings
 
@@ -105,8 +103,7 @@ class Reducer:
 
     def reduce(self, case: Case, seed: int = 0, budget: float = 150.0, *, explain: bool = True) -> Reduction:
         """After `budget` seconds of searching, or on Ctrl-C, the smallest failing model so far is the answer."""
-        with tempfile.TemporaryDirectory() as folder:
-            original, whole = self._capture(case, seed, Path(folder, "sketch"))
+        original, whole = self._capture(case, seed)
         search = self.start_search(case, seed, whole, original)
         reduction = self.conclude(case, seed, whole, original, search, self.within(budget, search.run))
         if explain:
@@ -144,10 +141,9 @@ class Reducer:
     ) -> Reduction:
         """Gathers what a script needs, once the search has ended."""
         wrong_numbers = original.stage == "compare" or (original.stage, original.at_fault) == ("quantize", "quantizer")
-        with tempfile.TemporaryDirectory() as folder:
-            check = self._check(case, seed, search, Path(folder, "outputs")) if wrong_numbers else ""
-            if self._flow.adapt_inputs or "quantize" in self._flow.stages:
-                search.sketch = self._as_fed(case, seed, search.sketch, Path(folder, "samples"))
+        check = self._check(case, seed, search) if wrong_numbers else ""
+        if self._flow.adapt_inputs or "quantize" in self._flow.stages:
+            search.sketch = self._as_fed(case, seed, search.sketch)
         return Reduction(
             case=case,
             flow=self._flow,
@@ -168,17 +164,18 @@ class Reducer:
         if self._deadline is not None and time.monotonic() > self._deadline:
             raise _OutOfTime
 
-    def _capture(self, case: Case, seed: int, path: Path) -> tuple[Result, Sketch]:
-        stages = (*DEFAULT_STAGES[:2], (_CAPTURE, partial(save_sketch, path)), *DEFAULT_STAGES[2:])
-        result = self.pool.run_once(Job(case, self._flow, seed, stages))
+    def _capture(self, case: Case, seed: int) -> tuple[Result, Sketch]:
+        stages = (*DEFAULT_STAGES[:2], (_CAPTURE, send_sketch), *DEFAULT_STAGES[2:])
+        listener = Listener()
+        result = self.pool.run_once(Job(case, self._flow, seed, stages), listener=listener)
         outcome = _outcome(result)
         if result.stage == _CAPTURE:
             raise NotReduced(f"No faithful script can be written: {first_line(result.message)}")
         if result.verdict not in FAILING:
             raise NotReduced(f"Nothing to reduce: with seed {seed} the verdict is {outcome}")
-        if result.verdict == "invalid" or not path.exists():
+        if result.verdict == "invalid" or SKETCH not in listener.attachments:
             raise NotReduced(f"Nothing to reduce, since the case fails before the flow has any part in it: {outcome}")
-        sketch: Sketch = pickle.loads(path.read_bytes())
+        sketch: Sketch = listener.attachments[SKETCH]
         if not sketch.is_valid():
             raise NotReduced("No faithful script can be written: the exported graph does not run as plain ATen calls.")
         self._say(outcome)
@@ -198,22 +195,30 @@ class Reducer:
         smaller = Case(case.id, partial(build_subject, bare), timeout=case.timeout)
         return Job(smaller, self._flow, seed, stages, traced=False)
 
-    def _as_fed(self, case: Case, seed: int, sketch: Sketch, path: Path) -> Sketch:
+    def _as_fed(self, case: Case, seed: int, sketch: Sketch) -> Sketch:
+        """Return the sketch with its inputs as the flow has changed them."""
         stages = DEFAULT_STAGES[: 3 if "quantize" in self._flow.stages else 1]
-        self._attempt(case, seed, (*stages, ("save", partial(save_samples, path))), sketch)
-        if not path.exists():
+        listener = Listener()
+        self._attempt(case, seed, (*stages, ("send", send_samples)), sketch, listener)
+        if SAMPLES not in listener.attachments or sketch.named_methods:
             return sketch
-        fed = pickle.loads(path.read_bytes())
-        samples, calibration = ([dict(zip(sketch.samples[0], row, strict=True)) for row in rows] for rows in fed)
-        return replace(sketch, samples=samples, calibration=calibration)
 
-    def _check(self, case: Case, seed: int, search: Search, path: Path) -> str:
-        at, listener = STAGES.index(search.result.stage), Listener()
-        stages = (*DEFAULT_STAGES[:at], ("save", partial(save_outputs, path)), DEFAULT_STAGES[at])
+        def named(rows: Sequence[Inputs]) -> list[Values]:
+            return [dict(zip(sketch.samples[0], row, strict=True)) for row in rows]
+
+        samples, calibration = listener.attachments[SAMPLES]
+        return replace(sketch, samples=named(samples), calibration=named(calibration))
+
+    def _check(self, case: Case, seed: int, search: Search) -> str:
+        """Return the source of the comparison that the script makes."""
+        at = STAGES.index(search.result.stage)
+        stages = (*DEFAULT_STAGES[:at], ("send", send_outputs), DEFAULT_STAGES[at])
+        listener = Listener()
         result = self._attempt(case, seed, stages, search.sketch, listener)
-        if not path.exists():
+        heard = listener.attachments
+        if OUTPUTS not in heard:
             raise NotReduced(f"No faithful script can be written: the failure comes and goes ({result.verdict} now).")
-        return check_source(path, search.result, listener.attachments.get(REWRITTEN_OUTPUTS))
+        return check_source(heard[OUTPUTS], search.result, heard.get(REWRITTEN_OUTPUTS))
 
 
 def _outcome(result: Result) -> str:

@@ -16,15 +16,25 @@ from etsuite.reports.results.record import STAGES, Result
 from etsuite.reports.results.text import printable
 from etsuite.sketch import render
 from etsuite.sketch.graph import Sketch
-from etsuite.steps import eager, integer_io, lowering, quantizing, running
+from etsuite.steps import eager, integer_io, lowering, methods, quantizing, running
 
 FIXED = "The failure is gone."
 # What a script's `main` calls whatever the flow is.
 _STEPS = (
     *(lowering.export_program, quantizing.observe, quantizing.before_rounding, running.run_pte),
+    *(methods.method_of, methods.all_calls, methods.observe_method, methods.as_one_graph, running.run_graph),
     *(eager.call_model, eager.returned_inputs, eager.in_model_order),
     *(integer_io.strip_conversions, integer_io.to_integers, integer_io.to_floats),
 )
+_SEVERAL_METHODS = """\
+METHODS = {methods}  # the one that each sample calls
+STATE = {state}  # the buffers that they share
+
+def case():
+    from etsuite import Subject  # only `etsuite check` calls this
+
+    return Subject(Model().eval(), samples(), methods=METHODS)
+"""
 _TOOLS_ON_PATH = """\
 import os
 import sysconfig
@@ -56,12 +66,8 @@ class ScriptWriter:
         self._quantizes = self.flow.quantize and not any(".dequantize_" in step.target for step in self.sketch.steps)
 
     def write(self, headline: str) -> Script:
-        literals, sketch = render.Literals(), self.sketch
-        model = [render.model_source(sketch, literals), render.samples_source("samples", sketch.samples, literals)]
-        if sketch.calibration:
-            model.append(render.samples_source("calibration", sketch.calibration, literals))
-        shapes = render.dynamic_shapes_source(sketch)
-        model.append(f"def case():\n    return Model().eval(), samples()[0], {shapes}")
+        literals = render.Literals()
+        model = self._model(literals)
         uses = "".join(model)
         head = ["import torch", "aten = torch.ops.aten"]
         head += [f"import {name}" for name in ("math", "operator") if f" = {name}." in uses]
@@ -82,8 +88,8 @@ class ScriptWriter:
             head.append(_TOOLS_ON_PATH)
         main = self._main()
         # The model's own variables are left out: they are local, and may be named like a stage.
-        rest = "\n".join([*head, "Model, samples, calibration", self.check, main])
-        stages, gaps = flow_source(self.flow, self.result, sketch.trace.state, rest)
+        rest = "\n".join([*head, "Model, samples, calibration, METHODS, STATE", self.check, main])
+        stages, gaps = flow_source(self.flow, self.result, rest, self._to_run)
         text = _assembled([*head, *model, *stages, self.check, main])
         notes = [headline, "Exits with a non-zero status while the failure is there.", *gaps]
         comment = "\n#\n".join(
@@ -92,25 +98,86 @@ class ScriptWriter:
         # Python reads an encoding from the first two lines, so other people's text stays below them.
         return Script(f"#!/usr/bin/env python3\n#\n{comment}\n\n{text}", literals.stored, gaps)
 
+    def _model(self, literals: render.Literals) -> list[str]:
+        """Return the source of the model, of its inputs, and of the function that `etsuite check` takes."""
+        sketch = self.sketch
+        samples = sketch.by_call(sketch.samples)
+        blocks = [render.model_source(sketch, literals), render.samples_source("samples", samples, literals)]
+        if sketch.calibration:
+            blocks.append(render.samples_source("calibration", sketch.calibration, literals))
+        if sketch.named_methods:
+            state = [f"model.{name}" for name in sketch.trace.state]
+            return [*blocks, _SEVERAL_METHODS.format(methods=sketch.named_methods, state=state)]
+        shapes = render.dynamic_shapes_source(sketch)
+        return [*blocks, f"def case():\n    return Model().eval(), samples()[0], {shapes}"]
+
+    @property
+    def _to_run(self) -> dict[str, str]:
+        """The expressions for what a runner's step may ask for."""
+        calls = repr([(method.name, len(method.inputs)) for method in self.sketch.methods])
+        if not self.sketch.named_methods:
+            return {"program": "edge.exported_program()", "calls": calls}
+        programs = "{name: edge.exported_program(name) for name in METHODS}"
+        return {"program": f"as_one_graph({programs}, METHODS, STATE)", "calls": calls}
+
+    @property
+    def _flat_samples(self) -> str:
+        return "[sum(samples(), ())]" if self.sketch.named_methods else "samples()"
+
     def _reaches(self, stage: str) -> bool:
         return STAGES.index(stage) <= STAGES.index(self._last)
 
     def _main(self) -> str:
-        lines = [*self._until_export(), *self._from_lower_on()]
+        lines = []
+        if self.result.verdict == "timeout":
+            lines.append(f"faulthandler.dump_traceback_later({self.timeout:g}, exit=True)")
+        lines += self._export_methods() if self.sketch.named_methods else self._export_forward()
+        lines += self._from_lower_on()
         if self.result.stage == "compare":
             lines += ["for got, wanted in zip(actual, expected):", "    check(got, wanted)"]
         body = textwrap.indent("\n".join([*lines, f'print("{FIXED}")']), " " * 4)
-        imports = [f"from {step.__module__} import {step.__name__}" for step in _STEPS if f"{step.__name__}(" in body]
+        called = body
+        if self._reaches("run") and not runs_the_pte(self.flow, self.result):
+            called += self._to_run["program"]
+        imports = [f"from {step.__module__} import {step.__name__}" for step in _STEPS if f"{step.__name__}(" in called]
         imports += [f"import {name}" for name in ("copy", "faulthandler") if f"{name}." in body]
         return "\n\n".join([*imports, f"def main():\n{body}", 'if __name__ == "__main__":\n    main()'])
 
-    def _until_export(self) -> Iterator[str]:
-        trace, result = self.sketch.trace, self.result
+    @property
+    def _export_options(self) -> str:
+        trace = self.sketch.trace
         options = {"strict": self.flow.strict, "writes": bool(trace.state or trace.written)}
-        export = ", ".join(["inputs, dynamic_shapes", *(f"{name}=True" for name, value in options.items() if value)])
+        return "".join(f", {name}=True" for name, is_set in options.items() if is_set)
+
+    def _export_methods(self) -> Iterator[str]:
+        """Yield the lines that export and quantize each method, and that work out the right outputs."""
+        yield "model = Model().eval()"
+        yield "calls = list(zip(METHODS, samples()))"
+        yield "program = {}"
+        yield "for name, inputs in calls:"
+        yield f"    program[name] = export_program(method_of(model, name), inputs{self._export_options})"
+        if self._quantizes:
+            yield "    module = program[name].module(check_guards=False)"
+            yield "    quantized = quantize(module, lambda prepared: observe_method(prepared, name, model, calls, STATE))"
+            if self._reaches("export"):
+                yield f"    program[name] = export_program(quantized, inputs{self._export_options})"
+        if self.result.stage == "compare":
+            graph = f"run_graph(as_one_graph(program, METHODS, STATE), {self._flat_samples})"
+            yield self._expectation(graph, "call_model(all_calls(Model(), METHODS), [samples()])")
+
+    def _expectation(self, graph: str, model: str) -> str:
+        """Return the line that gives `expected`, from the expressions for the outputs of the graph and the model."""
+        if not self._reaches("run"):
+            return f"actual, expected = {graph}, {model}"
+        if self._quantizes:
+            return f"expected = {graph}  # the quantized graph"
+        return f"expected = {model}"
+
+    def _export_forward(self) -> Iterator[str]:
+        """Yield the same lines for a model that has only `forward`."""
+        trace, result = self.sketch.trace, self.result
+        export = f"inputs, dynamic_shapes{self._export_options}"
         samples = f"samples(), {list(trace.written)}" if trace.written else "samples()"
-        if result.verdict == "timeout":
-            yield f"faulthandler.dump_traceback_later({self.timeout:g}, exit=True)"
         yield "model, inputs, dynamic_shapes = case()"
         yield f"program = export_program(model, {export})"
         if self._quantizes:
@@ -125,14 +192,8 @@ class ScriptWriter:
                 yield f"program = export_program(quantized, {export})"
         if result.stage == "compare" or (self._reaches("run") and self._takes_integers):
             program = "copy.deepcopy(program)" if trace.state else "program"
-            graph, model = (
-                f"call_model({program}.module(check_guards=False), {samples})",
-                f"call_model(Model(), {samples})",
-            )
-            if not self._reaches("run"):
-                yield f"actual, expected = {graph}, {model}"
-            else:
-                yield f"expected = {graph}  # the quantized graph" if self._quantizes else f"expected = {model}"
+            graph = f"call_model({program}.module(check_guards=False), {samples})"
+            yield self._expectation(graph, f"call_model(Model(), {samples})")
 
     def _from_lower_on(self) -> Iterator[str]:
         written = list(self.sketch.trace.written) if self.result.stage == "compare" else []
@@ -148,9 +209,11 @@ class ScriptWriter:
         if not self._reaches("run"):
             return
         if self.result.stage == "serialize":
-            yield "run_pte(pte, samples())"
+            yield f"run_pte(pte, {self._flat_samples}, calls={self._to_run['calls']})"
             return
-        inputs = "[to_integers(sample, input_formats) for sample in samples()]" if self._takes_integers else "samples()"
+        inputs = self._flat_samples
+        if self._takes_integers:
+            inputs = f"[to_integers(sample, input_formats) for sample in {inputs}]"
         yield f"actual = run(edge, pte, {inputs})"
         if written:
             yield f"actual = [in_model_order(*pair, returned, {written}) for pair in zip(actual, samples())]"

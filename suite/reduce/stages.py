@@ -4,7 +4,7 @@ docs/flows.md describes both.
 """
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.runners import HostRuntime
@@ -34,10 +34,10 @@ def runs_the_pte(flow: TestFlow, result: Result) -> bool:
     return "pte" in arguments_of("run", _runner_step(flow, result) or HostRuntime.step)
 
 
-def flow_source(flow: TestFlow, result: Result, state: Sequence[str], rest: str) -> tuple[list[str], list[str]]:
-    """What the `rest` of a script calls or imports from etsuite, and sentences on where that departs from the flow.
+def flow_source(flow: TestFlow, result: Result, rest: str, to_run: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """Return the source that the `rest` of a script needs, and sentences on where that departs from the flow.
 
-    `state` is not needed, since the steps find a model's state themselves.
+    `to_run` holds the expressions for the `program` and the `calls` that a runner's step may ask for.
     """
     recipe = _recipe(flow, result)
     covered = {name for names, _ in recipe for name in names}
@@ -56,7 +56,7 @@ def flow_source(flow: TestFlow, result: Result, state: Sequence[str], rest: str)
             part = f"{name} stage" if step else "runner"
             gaps.append(f"The flow has its own {part} and no recipe for it, so the script uses the usual one.")
         try:
-            functions.append(_function(source, flow, name, step or HostRuntime.step))
+            functions.append(_function(source, flow, name, step or HostRuntime.step, to_run if name == "run" else {}))
         except NoSource as error:
             gaps.append(f"The flow's {name} step cannot be written as Python, since {error}. Fill in {name}.")
             functions.append(f"def {name}({_FUNCTIONS[name]}):\n    raise NotImplementedError")
@@ -74,10 +74,10 @@ def flow_source(flow: TestFlow, result: Result, state: Sequence[str], rest: str)
     return [*(_WORKDIR if "WORKDIR" in used else []), *source.blocks, *blocks], gaps
 
 
-def _function(source: Source, flow: TestFlow, name: str, step: Step) -> str:
-    """A function that hands the step the arguments that it asks for."""
+def _function(source: Source, flow: TestFlow, name: str, step: Step, given: Mapping[str, str]) -> str:
+    """Return a function that hands the step the arguments that it asks for."""
     defined = {defined for names, _ in _statements(flow) for defined in names}
-    values = {"workdir": "Path(WORKDIR.name)", "program": "edge.exported_program()" if name == "run" else "program"}
+    values = {"workdir": "Path(WORKDIR.name)", **given}
     for field in FACTORIES:
         # A flow that quantizes in a stage of its own leaves a quantizer to fill in.
         needed = getattr(flow, field) or f"make_{field}" in defined or (field == "quantizer" and not flow.steps)

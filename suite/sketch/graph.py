@@ -40,6 +40,7 @@ class Step:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     origin: str = ""  # where the model has it
+    method: str = "forward"
 
     @property
     def reads(self) -> list[str]:
@@ -70,6 +71,16 @@ class Branch:
 
 
 @dataclass(frozen=True)
+class Method:
+    """The part of a sketch that one call runs."""
+
+    name: str
+    inputs: tuple[str, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
 class Constant:
     value: torch.Tensor
     kind: Literal["parameter", "frozen", "buffer", "unsaved", "attribute"] = "buffer"
@@ -87,6 +98,8 @@ class Trace:
 
 @dataclass(frozen=True, eq=False)
 class Sketch:
+    """All the calls of a model as one list of steps. A sample holds the inputs of them all."""
+
     steps: tuple[Step, ...]
     outputs: tuple[Any, ...]
     constants: dict[str, Constant]
@@ -96,6 +109,35 @@ class Sketch:
     @property
     def operators(self) -> list[Step]:
         return [step for step in self.steps if step.is_operator]
+
+    @property
+    def methods(self) -> list[Method]:
+        """The methods, in the order of their calls. Each is called once for a sample."""
+        names = list(dict.fromkeys(step.method for step in self.steps)) or ["forward"]
+        owners = {name: step.method for step in self.steps for name in (step.name, *step.reads)}
+
+        def owner(value: Any) -> str:
+            return owners.get(value.name, names[-1]) if isinstance(value, Ref) else names[-1]
+
+        return [
+            Method(
+                name,
+                inputs=tuple(given for given in self.samples[0] if owner(Ref(given)) == name),
+                steps=tuple(step for step in self.steps if step.method == name),
+                outputs=tuple(output for output in self.outputs if owner(output) == name),
+            )
+            for name in names
+        ]
+
+    @property
+    def named_methods(self) -> list[str]:
+        """What a `Subject` takes as its `methods`. It is empty if the model has only `forward`."""
+        names = [method.name for method in self.methods]
+        return [] if names == ["forward"] else names
+
+    def by_call(self, samples: Sequence[Values]) -> list[Values]:
+        """Split each sample into the inputs of its calls."""
+        return [{name: sample[name] for name in method.inputs} for sample in samples for method in self.methods]
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:

@@ -33,8 +33,13 @@ def build_subject(sketch: Sketch) -> Subject:
     names |= {"inf": math.inf, "nan": math.nan, "DATA": sketch.tensors}
     source = model_source(sketch, lambda name, _: f"DATA[{name!r}]") + f"\nshapes = {dynamic_shapes_source(sketch)}"
     exec(compile(source, "<reduced model>", "exec"), names)
-    samples, calibration = ([tuple(row.values()) for row in rows] for rows in (sketch.samples, sketch.calibration))
-    return Subject(names["Model"](), samples, calibration=calibration, dynamic_shapes=names["shapes"])
+    return Subject(
+        names["Model"](),
+        [tuple(row.values()) for row in sketch.by_call(sketch.samples)],
+        calibration=[tuple(row.values()) for row in sketch.calibration],
+        dynamic_shapes=names["shapes"],
+        methods=sketch.named_methods,
+    )
 
 
 def model_source(sketch: Sketch, tensor_text: TensorText) -> str:
@@ -45,16 +50,19 @@ def model_source(sketch: Sketch, tensor_text: TensorText) -> str:
             text = _HOLDERS[constant.kind].format(name=name, value=tensor_text(name, constant.value))
             lines.append(textwrap.indent(text, " " * 8))
         lines.append("")
-    return "\n".join([*lines, textwrap.indent(forward_source(sketch), " " * 4)]) + "\n"
+    return "\n".join([*lines, textwrap.indent(methods_source(sketch), " " * 4)]) + "\n"
 
 
-def forward_source(sketch: Sketch) -> str:
+def methods_source(sketch: Sketch) -> str:
     def function(name: str, inputs: Sequence[str], first: list[str], steps: Sequence[Step], returned: Any) -> str:
         body = [*first, *(_statement(step, sketch) for step in steps), f"return {_text(returned, sketch)}"]
         return f"def {name}({', '.join(inputs)}):\n" + textwrap.indent("\n".join(body), " " * 4)
 
-    branches = [function(b.name, b.inputs, [], b.steps, b.returned) + "\n" for b in branches_in(sketch.steps)]
-    return function("forward", ["self", *sketch.samples[0]], branches, sketch.steps, sketch.outputs)
+    texts = []
+    for method in sketch.methods:
+        branches = [function(b.name, b.inputs, [], b.steps, b.returned) + "\n" for b in branches_in(method.steps)]
+        texts.append(function(method.name, ["self", *method.inputs], branches, method.steps, method.outputs))
+    return "\n\n".join(texts)
 
 
 def dynamic_shapes_source(sketch: Sketch) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from etsuite.steps.bridge import NoBridge, load_bridge
-from etsuite.steps.running import run_graph, run_pte
+from etsuite.steps.running import Calls, run_graph, run_pte
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ Load = Callable[[Delegate], Execute]
 
 
 def run_pte_with_model(
-    backend_id: str, load: Load, pte: bytes, samples: Iterable[Sequence[Any]], workdir: Path | None = None
+    backend_id: str, load: Load, pte: bytes, samples: Iterable[Sequence[Any]], workdir: Path, calls: Calls
 ) -> list[list[Any]]:
     """Run the .pte in ExecuTorch's runtime, where `load` makes each delegate of that backend."""
     with registered(backend_id).serving(load):
-        return run_pte(pte, samples, workdir)
+        return run_pte(pte, samples, workdir, calls)
 
 
 def run_graph_with_model(load: Load, program: Any, samples: Iterable[Sequence[Any]]) -> list[list[Any]]:

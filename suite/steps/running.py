@@ -1,12 +1,15 @@
 """Running a program: on ExecuTorch's runtime, or as a graph in eager mode."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from etsuite.steps.eager import fresh
 
 CallDelegate = Callable[[Any, Sequence[Any]], Sequence[Any]]
+# The methods that one sample calls, each with the number of the sample's inputs that it takes. None takes all.
+Calls = Sequence[tuple[str, int | None]]
 DATA_FILE = "weights.ptd"  # in the case's folder, if its program keeps its weights outside
 
 
@@ -18,10 +21,21 @@ def load_pte(pte: bytes, workdir: Path | None = None) -> Any:
     return Runtime.get().load_program(pte)
 
 
-def run_pte(pte: bytes, samples: Iterable[Sequence[Any]], workdir: Path | None = None) -> list[list[Any]]:
+def run_pte(
+    pte: bytes, samples: Iterable[Sequence[Any]], workdir: Path | None = None, calls: Calls = (("forward", None),)
+) -> list[list[Any]]:
+    """Return the flat outputs of each flat sample, from one loaded program."""
     program = load_pte(pte, workdir)
-    method = program.load_method("forward")
-    return [list(method.execute(sample)) for sample in samples]
+    # Loading a method sets the state that it shares, so all are loaded before the first is called.
+    methods = [(program.load_method(name), count) for name, count in calls]
+    rows = []
+    for sample in samples:
+        inputs = iter(sample)
+        row = []
+        for method, count in methods:
+            row += method.execute(list(islice(inputs, count)))
+        rows.append(row)
+    return rows
 
 
 def call_graph(

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from etsuite.cases.case import Case, Subject
-from etsuite.reduce.capture import save_sketch
+from etsuite.flow.products import Traits
+from etsuite.reduce.capture import SKETCH, send_sketch
 
 
 class Of(torch.nn.Module):
@@ -21,19 +22,22 @@ class Of(torch.nn.Module):
 
 
 @pytest.fixture
-def sketch_of(tmp_path):
+def sketch_of():
     """The sketch of `function(module, x)`, with each of `inputs` as a sample."""
 
     def make(function, *inputs, dynamic_shapes=None, **parts):
         module, samples = Of(function, **parts).eval(), [(x,) for x in inputs]
+        attached = {}
         trial = SimpleNamespace(
             case=Case("case", Subject),
             flow=SimpleNamespace(quantize=False),
             subject=Subject(module, samples),
             float_program=torch.export.export(module, samples[0], dynamic_shapes=dynamic_shapes),
+            traits=Traits(),
+            attach=attached.__setitem__,
         )
-        save_sketch(tmp_path / "sketch", trial)
-        return pickle.loads((tmp_path / "sketch").read_bytes())
+        send_sketch(trial)
+        return pickle.loads(pickle.dumps(attached[SKETCH]))
 
     torch.manual_seed(0)
     return make

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from etsuite.reduce.render import Literals, build_subject
 from etsuite.reduce.tensors import noise
+from etsuite.sketch.render import Literals, build_subject
 
 
 @pytest.mark.parametrize(

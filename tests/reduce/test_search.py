@@ -5,8 +5,8 @@ import torch
 
 from etsuite.reduce import cuts
 from etsuite.reduce.search import NotFaithful, Search, same_failure
-from etsuite.reduce.sketch import is_channels_last
 from etsuite.reports.results.record import Result
+from etsuite.sketch.graph import is_channels_last
 
 nn = torch.nn
 

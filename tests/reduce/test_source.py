@@ -73,7 +73,7 @@ def test_an_object_with_no_source_is_refused(user):
 
 def source_for(rest="edge = lower(program)", **options):
     result = Result(case="case", flow="npu", verdict="error", delegates=1)
-    blocks, gaps = flow_source(TestFlow("npu", backend="npu", **options), result, [], rest)
+    blocks, gaps = flow_source(TestFlow("npu", backend="npu", **options), result, rest, {})
     return "\n".join(blocks), gaps
 
 
@@ -103,5 +103,5 @@ def test_every_built_in_flow_can_be_written_out_whole():
     rest = "module = quantize(module)\nedge = lower(program)\npte = serialize(edge)\nactual = run(edge)"
     result = Result(case="case", flow="any", verdict="mismatch", delegates=1)
     for flow in Registry().flows.values():
-        blocks, gaps = flow_source(flow, result, [], rest if flow.quantize else rest.partition("\n")[2])
+        blocks, gaps = flow_source(flow, result, rest if flow.quantize else rest.partition("\n")[2], {})
         assert (gaps, "etsuite" in "".join(blocks)) == ([], False), flow.name

@@ -3,10 +3,12 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from executorch.exir import EdgeProgramManager, pass_base
 from executorch.exir.backend.backend_details import BackendDetails
+from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.program import _program
 from torch import fx
@@ -25,6 +27,8 @@ class Hooks(Protocol):
 
     def around_preprocess(self, function: Any, program: ExportedProgram, specs: Any) -> Any: ...
 
+    def around_partition(self, program: ExportedProgram) -> AbstractContextManager[None]: ...
+
     def program_seen(self, program: ExportedProgram) -> None: ...
 
     def edge_program_made(self, program: ExportedProgram) -> None: ...
@@ -39,6 +43,7 @@ def install(hooks: Hooks, quantized: bool) -> None:
         lambda cls: _wrap_method(hooks, cls, "__call__", lambda p: pass_base.ExportedProgramPassResult(p, False)),
     )
     _for_each_class(BackendDetails, functools.partial(_wrap_preprocess, hooks))
+    _for_each_class(Partitioner, functools.partial(_wrap_partition, hooks))
     _wrap_method(hooks, MemoryPlanningPass, "run")
     _wrap_plain_functions(hooks)
     ExportedProgram.run_decompositions = _wrapped(hooks, ExportedProgram.run_decompositions)  # type: ignore[method-assign]
@@ -124,6 +129,19 @@ def _wrap_preprocess(hooks: Hooks, cls: type) -> None:
         return hooks.around_preprocess(function, edge_program, compile_specs)
 
     cls.preprocess = staticmethod(watched)  # type: ignore[attr-defined]
+
+
+def _wrap_partition(hooks: Hooks, cls: type) -> None:
+    method = vars(cls).get("partition")
+    if not inspect.isfunction(method):
+        return
+
+    @functools.wraps(method)
+    def watched(self: Any, *args: Any, **options: Any) -> Any:
+        with hooks.around_partition([*args, *options.values()][0]):
+            return method(self, *args, **options)
+
+    cls.partition = watched  # type: ignore[attr-defined]
 
 
 def _each_program(edge: Any, function: Callable[[ExportedProgram], None]) -> None:

@@ -1,4 +1,4 @@
-"""What a watched worker sends back. None of it needs torch."""
+"""What a watched worker is asked to do, and what it sends back. None of it needs torch."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -37,6 +37,7 @@ class Change:
     brought_in: list[str] = field(default_factory=list)  # those of them that this step added
     node: NodeInfo | None = None
     nodes: list[str] = field(default_factory=list)
+    frozen_buffer: str = ""  # one that `code` gave to a delegate, though another method writes it
 
 
 @dataclass
@@ -64,6 +65,8 @@ class Ignored:
 class CutPoint:
     """A node of the edge graph at which the program can be made to end."""
 
+    method: str
+    name: str  # of the node in that method's graph
     node: NodeInfo
     line: str
     inputs: tuple[str, ...]  # the nearest cut points that it is computed from
@@ -104,4 +107,4 @@ class Request:
     follow: bool = False  # send word of each pass and node, to trace a crash
     dump: bool = False
     skip: Culprit | None = None  # a pass to leave out
-    cut: str = ""  # the node of the edge graph at which the program is to end
+    cut: CutPoint | None = None  # where the program is to end

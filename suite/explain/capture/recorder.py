@@ -16,6 +16,7 @@ from etsuite.explain.capture import raised
 from etsuite.explain.capture.handlers import PassTracer, VisitorTracer, tracing
 from etsuite.explain.capture.hooks import Graph
 from etsuite.explain.capture.messages import Place
+from etsuite.explain.capture.methods import Methods
 from etsuite.explain.capture.snapshot import Camera, Snapshot
 from etsuite.explain.capture.source import (
     code_at,
@@ -58,6 +59,17 @@ class Partition:
     processed: bytes | None = None
 
 
+@dataclass(eq=False)
+class State:
+    """The whole program just after a step."""
+
+    step: Step
+    outer: Step  # the latest step outside the delegates
+    methods: dict[str, Snapshot]  # the latest graph of each, outside the delegates
+    partition: Partition | None = None  # that the step belongs to
+    graphs: dict[Partition, Snapshot] = field(default_factory=dict)  # of the partitions that a backend has begun
+
+
 @dataclass
 class _Running:
     owner: Any
@@ -84,6 +96,7 @@ class Watch:
     last_pass: Culprit | None = None  # that changed a graph
     notes: list[str] = field(default_factory=list)
     camera: Camera = field(default_factory=Camera)
+    methods: Methods = field(default_factory=Methods)
     _programs: list[ExportedProgram] = field(default_factory=list)
     _running: list[_Running] = field(default_factory=list)
     _partition: Partition | None = None
@@ -168,6 +181,9 @@ class Watch:
             for _, made in steps:
                 self._add(made)
 
+    def around_partition(self, program: ExportedProgram) -> contextlib.AbstractContextManager[None]:
+        return self.methods.noting_taggers(program)
+
     def around_preprocess(self, function: Any, program: ExportedProgram, specs: Any) -> Any:
         if self._paused or self._partition or self._running:
             return function(program, specs)
@@ -242,16 +258,29 @@ class Watch:
         enclosing = [program for running in reversed(self._running) for program in running.programs]
         # A quantizer's module holds its weights itself.
         likely = [] if self.stage == "quantize" else [*programs, *enclosing, *self._programs]
+        method = None
+        if not self._partition:
+            method = self.methods.of(module.graph)
+            likely = [program for program in likely if self.methods.of(program.graph) == method]
         try:
             with self.paused():
-                return self.camera.take(module, likely, self._partition)
+                return self.camera.take(module, likely, self._partition or method)
         except Exception as error:  # a pass may leave anything, and the run must go on as it would unwatched
             self.notes.append(f"A graph of the {self.stage} stage could not be copied: {error!r}.")
             return None
 
+    def steps_of(self, method: str | None) -> list[Step]:
+        """Return the steps outside the delegates that left a graph of this method."""
+        return [step for step in self.steps if self.methods.of(step.graph.graph) == method]
+
     def _add(self, step: Step) -> None:
-        steps = self._partition.steps if self._partition else self.steps
-        if not steps or steps[-1].graph is not step.graph:
+        if self._partition:
+            steps = earlier = self._partition.steps
+        elif method := self.methods.of(step.graph.graph):
+            steps, earlier = self.steps, self.steps_of(method)
+        else:
+            return
+        if not earlier or earlier[-1].graph is not step.graph:
             steps.append(step)
             self.last_pass = step.code if step.is_pass and not self.errors else self.last_pass
             with self.paused():

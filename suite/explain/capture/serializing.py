@@ -14,10 +14,10 @@ from etsuite.explain.capture.answers import Answer
 from etsuite.explain.capture.evaluation import Evaluation, NodeFailed
 from etsuite.explain.capture.listing import Listing, list_graph, signature
 from etsuite.explain.capture.messages import Ignored, Visit
-from etsuite.explain.capture.recorder import Partition
+from etsuite.explain.capture.recorder import Partition, State
 from etsuite.explain.capture.snapshot import Snapshot
 from etsuite.explain.capture.source import code_of, describe_node, target_name
-from etsuite.explain.capture.walk import State, Walk
+from etsuite.explain.capture.walk import Walk
 from etsuite.explain.dialect import Dialect
 from etsuite.reports.results.record import Culprit
 
@@ -63,9 +63,10 @@ def visits_of(partition: Partition) -> dict[fx.Node, Visit]:
 
 
 def _delegates(walk: Walk, state: State) -> Iterator[tuple[Any, Partition]]:
-    for delegate in state.outer.graph.delegates():
-        if partition := walk.partition_of(delegate):
-            yield delegate, partition
+    for graph in state.methods.values():
+        for delegate in graph.delegates():
+            if partition := walk.partition_of(delegate):
+                yield delegate, partition
 
 
 def first_wrong_node(walk: Walk, state: State) -> fx.Node | None:
@@ -74,7 +75,7 @@ def first_wrong_node(walk: Walk, state: State) -> fx.Node | None:
     if dialect.read_values is None:
         return None
     whole = walk.evaluation(state)
-    walk.subject.run(whole, state.outer)
+    walk.subject.run(whole, state)
     for delegate, partition in _delegates(walk, state):
         for inputs in whole.delegate_inputs.get(id(delegate.processed_bytes), ()):
             read, wrong = dialect.read_values(trial, delegate, inputs), list[fx.Node]()
@@ -130,9 +131,9 @@ def ignored_arguments(walk: Walk, state: State, wrong: Answer, visits: dict[fx.N
                 node, *(_without(node, names, args, kwargs) if node is chosen else (args, kwargs))
             )
 
-        evaluation = Evaluation(Dialect(evaluate=evaluate), walk.evaluation(state).graphs_of)
+        evaluation = Evaluation(Dialect(evaluate=evaluate), walk.evaluation(state).graphs_of, subject.trial.mutated_buffers)
         with contextlib.suppress(NodeFailed):
-            if answers.same_answer(subject.run(evaluation, state.outer), wrong, right or (), subject.output):
+            if answers.same_answer(subject.run(evaluation, state), wrong, right or (), subject.output):
                 shown = {name: repr(value) for name, value in arguments.items()}
                 with contextlib.chdir(subject.trial.workdir):
                     return Ignored(visits[chosen], shown, _same_bytes(delegate, partition, chosen, arguments))

@@ -10,15 +10,18 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from etsuite.evaluator.nodes import delegates_of
 from etsuite.explain.capture import cutting, hooks, raised, serializing
 from etsuite.explain.capture.listing import Listing, list_graph
 from etsuite.explain.capture.messages import CUT_POINTS, EVIDENCE, FILE, PLACE, PROGRESS, Evidence, Place, Request
+from etsuite.explain.capture.methods import Methods
 from etsuite.explain.capture.recorder import Partition, Step, Watch
 from etsuite.explain.capture.snapshot import Camera
 from etsuite.explain.capture.source import code_of, target_name
 from etsuite.explain.capture.subject import Subject
 from etsuite.explain.capture.walk import Walk
 from etsuite.flow.trial import Stop, Trial
+from etsuite.pipeline.calls import FORWARD
 from etsuite.pipeline.execute import stage_of
 
 
@@ -26,14 +29,15 @@ class Session:
     def __init__(self, request: Request, trial: Trial) -> None:
         self._request, self._trial = request, trial
         self._subject = Subject(trial, request.output)
-        self._listings: dict[Partition | None, Listing] = {}
+        self._listings: dict[Partition | str | None, Listing] = {}  # the latest of each partition and method
         self._dumped = 0
         self._on_cpu: list[tuple[str, str]] = []
-        self._edge_seen = False
+        self._edge_programs: dict[str, ExportedProgram] = {}
         self._place: Place | None = None
         self._error: BaseException | None = None
         self._watch = Watch(request.skip, request.failing_stage == "lower", on_edge_program=self._on_edge_program)
         self._watch.camera = Camera(self._subject.dialect.ignored_metadata)
+        self._watch.methods = Methods(trial.traits.called, trial.mutated_buffers)
         if request.follow:
             self._watch.on_place = self._send_place
         if request.dump:
@@ -43,10 +47,17 @@ class Session:
     def between(self, done: str, coming: str) -> None:
         trial, watch = self._trial, self._watch
         watch.stage = done
+        if done == "export":
+            watch.methods.mark(trial.require_export().methods)
+            if self._request.cut:
+                cutting.keep_only(trial, self._request.cut.method)
         if done in ("reference", "export"):
-            watch.record(code_of(torch.export.export), trial.program if trial.exported else trial.float_program)
-        elif done == "quantize" and isinstance(trial.quantized_module, torch.fx.GraphModule):
-            watch.record(code_of(stage_of(trial, done)), trial.quantized_module)
+            for program in (trial.exported or trial.float_export).methods.values():
+                watch.record(code_of(torch.export.export), program)
+        elif done == "quantize":
+            for module in trial.quantized_methods.values():
+                if isinstance(module, torch.fx.GraphModule):
+                    watch.record(code_of(stage_of(trial, done)), module)
         elif done == "lower":
             self._after_lowering()
         watch.stage = coming
@@ -54,10 +65,12 @@ class Session:
     def _after_lowering(self) -> None:
         trial = self._trial
         partitioner = self._partitioner()
-        self._on_cpu = [(node.name, target_name(node)) for node in trial.edge.exported_program().graph.nodes]
-        self._watch.record(code_of(partitioner or trial.edge.to_backend), trial.edge.exported_program())
-        for delegate in self._watch.steps[-1].graph.delegates() if self._request.dump else ():
-            self._dump_delegate(delegate)
+        for program in trial.require_lowering().methods.values():
+            self._on_cpu += [(node.name, target_name(node)) for node in program.graph.nodes]
+            self._watch.record(code_of(partitioner or trial.edge.to_backend), program)
+            if self._request.dump:
+                for delegate in delegates_of(program.graph_module):
+                    self._dump_delegate(delegate)
 
     def _partitioner(self) -> Any:
         with self._watch.paused():
@@ -114,16 +127,19 @@ class Session:
         return evidence
 
     def _on_edge_program(self, program: ExportedProgram) -> None:
-        # Partitioners make edge programs of their own, as patterns.
-        ours = self._trial.exported and self._trial.program.graph_signature.user_inputs
-        if self._edge_seen or program.graph_signature.user_inputs != ours:
+        trial = self._trial
+        method = self._watch.methods.of(program.graph)
+        exported = trial.exported.methods if trial.exported else {}
+        if method is None or method not in exported or method in self._edge_programs:
             return
-        self._edge_seen = True
+        if program.graph_signature.user_inputs != exported[method].graph_signature.user_inputs:
+            return  # partitioners make edge programs of their own, as patterns
+        self._edge_programs[method] = program
         if self._request.cut:
-            cutting.cut(program, self._request.cut)
-            cutting.expect_from(self._trial, program)
-        elif self._request.walk:
-            self._trial.attach(CUT_POINTS, cutting.cut_points(program, self._subject.dialect))
+            cutting.cut(program, self._request.cut.name)
+            cutting.expect_from(trial, method, program)
+        elif self._request.walk and len(self._edge_programs) == len(exported):
+            trial.attach(CUT_POINTS, cutting.cut_points(self._edge_programs, trial.traits, self._subject.dialect))
 
     def _progress(self, text: str) -> None:
         self._trial.attach(PROGRESS, text)
@@ -137,9 +153,14 @@ class Session:
         return f"delegate{self._watch.partitions.index(partition)}"
 
     def _dump_graph(self, partition: Partition | None, step: Step) -> None:
-        earlier = self._listings.get(partition)
-        listing = self._listings[partition] = list_graph(step.graph, earlier)
-        name = f"{self._dumped:03}-{self._name_of(partition) if partition else step.stage}-{step.code.name}.txt"
+        method = self._watch.methods.of(step.graph.graph)
+        listing = list_graph(step.graph, self._listings.get(partition or method))
+        self._listings[partition or method] = listing
+        if partition:
+            part = self._name_of(partition)
+        else:
+            part = step.stage if method == FORWARD else f"{step.stage}-{method}"
+        name = f"{self._dumped:03}-{part}-{step.code.name}.txt"
         self._dumped += 1
         self._trial.attach(FILE, (name, listing.text().encode(errors="replace")))
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import re
-import sysconfig
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -13,12 +12,10 @@ from torch import fx
 
 from etsuite.evaluator.replay import op_name
 from etsuite.explain.explanation import NodeInfo
-from etsuite.pipeline.evidence import package_path
+from etsuite.pipeline.frames import Owner, owner_of, package_path
 from etsuite.reports.results.record import Culprit
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n?(?:    (.*))?')
-_FRAMEWORKS = ("torch/", "torchao/", "executorch/", "etsuite/cases/", "etsuite/pipeline/")
-_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
 def code_of(thing: Any) -> Culprit:
@@ -78,13 +75,12 @@ def _class_code(cls: type) -> Culprit:
     return Culprit(cls.__name__, package_path(file) if file else "", line, False)
 
 
-@functools.cache
 def is_library(file: str) -> bool:
-    """Python's own code, torch's, and the code that does the watching."""
-    standard = Path(file).is_relative_to(_STANDARD_LIBRARY) and "site-packages" not in Path(file).parts
-    return file.startswith("<") or standard or is_watching(file) or package_path(file).startswith("torch/")
+    """Return whether this is Python's own code, torch's, or the code that does the watching."""
+    return owner_of(file) in (Owner.PYTHON, Owner.TORCH) or is_watching(file)
 
 
+@functools.cache
 def is_watching(file: str) -> bool:
     return Path(file).is_relative_to(Path(__file__).parents[1])
 
@@ -93,13 +89,9 @@ def target_name(node: fx.Node) -> str:
     return op_name(node) or getattr(node.target, "__name__", str(node.target))
 
 
-def _is_users(file: str) -> bool:
-    return not file.startswith("<") and not package_path(file).startswith(_FRAMEWORKS)
-
-
 def describe_node(node: fx.Node) -> NodeInfo:
     modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    users = [frame for frame in frames if _is_users(frame[0])]
+    users = [frame for frame in frames if owner_of(frame[0]) in (Owner.USER, Owner.BUILT_IN_CASE)]
     file, line, code = users[-1] if users else ("", 0, "")
     return NodeInfo(node.name, target_name(node), modules[-1] if modules else "", file, int(line), code.strip())

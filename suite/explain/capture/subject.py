@@ -1,11 +1,11 @@
 """The case as the walk needs it: its inputs, and the oracle's word on an answer."""
 
 import functools
-from typing import Any
+from itertools import islice
 
 from etsuite.explain.capture.answers import Answer
 from etsuite.explain.capture.evaluation import Evaluation
-from etsuite.explain.capture.recorder import Step
+from etsuite.explain.capture.recorder import State, Step
 from etsuite.explain.dialect import Dialect
 from etsuite.flow.trial import Trial
 from etsuite.oracle import qdq
@@ -21,14 +21,19 @@ class Subject:
         self.trial, self.output = trial, output  # the position of the wrong output, if it is known
         self.dialect: Dialect = trial.flow.dialect() if trial.flow.dialect else Dialect()
 
-    def run(self, evaluation: Evaluation, outer: Step, samples: int | None = None) -> Answer:
+    def run(self, evaluation: Evaluation, state: State, samples: int | None = None) -> Answer:
+        """Return what the program gives, as it is in this state, for the first so many samples."""
         trial = self.trial
-        inputs: Any = trial.reference.samples[:samples]
-        written = trial.reference.written_inputs
-        if outer.stage in _IN_FLOAT:
-            return evaluation.run(outer.graph, inputs, written)
-        rows = evaluation.run(outer.graph, [quantized_io.quantize_inputs(trial, row) for row in inputs], written)
-        return [quantized_io.dequantize_outputs(trial, row) for row in rows]
+        takes_floats = state.outer.stage in _IN_FLOAT
+        rows = []
+        for sample in trial.reference.samples[:samples]:
+            inputs = iter(sample if takes_floats else quantized_io.quantize_inputs(trial, sample))
+            row = []
+            for call in trial.traits.calls:
+                given = list(islice(inputs, call.inputs))
+                row += evaluation.call(call.method, state.methods[call.method], given, trial.reference.written_inputs)
+            rows.append(row if takes_floats else quantized_io.dequantize_outputs(trial, row))
+        return rows
 
     def problem_with(self, answer: Answer, outer: Step) -> str:
         """Empty if the answer is right. What quantizing costs is no fault of any pass."""

@@ -1,7 +1,7 @@
 """Evaluates the program as each pass left it, from the last back to the last that is right."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from etsuite.evaluator.replay import op_name
@@ -9,22 +9,12 @@ from etsuite.explain.capture import answers, differences
 from etsuite.explain.capture.answers import Answer
 from etsuite.explain.capture.evaluation import Evaluation, NodeFailed
 from etsuite.explain.capture.messages import Change, Evidence, Status
-from etsuite.explain.capture.recorder import Partition, Step, Watch
+from etsuite.explain.capture.recorder import Partition, State, Watch
 from etsuite.explain.capture.snapshot import Snapshot, extra_metadata
 from etsuite.explain.capture.source import target_name
 from etsuite.explain.capture.subject import Subject
 
 _DESCRIBED = 6  # changes that get their nodes listed
-
-
-@dataclass(eq=False)
-class State:
-    """The whole program just after a step."""
-
-    step: Step
-    outer: Step  # the graph that holds the delegates
-    partition: Partition | None = None  # that the step belongs to
-    graphs: dict[Partition, Snapshot] = field(default_factory=dict)  # of the partitions that a backend has begun
 
 
 @dataclass
@@ -40,14 +30,18 @@ class Walk:
         self._outcomes: dict[State, Outcome] = {}
         self.states: list[State] = []
         graphs: dict[Partition, Snapshot] = {}
+        methods: dict[str, Snapshot] = {}
         for outer in watch.steps:
-            self.states.append(State(outer, outer, None, graphs))
+            methods = {**methods, str(watch.methods.of(outer.graph.graph)): outer.graph}
+            if not methods.keys() >= set(subject.trial.traits.called):
+                continue
+            self.states.append(State(outer, outer, methods, None, graphs))
             for partition in filter(None, map(self.partition_of, outer.graph.delegates())):
                 if partition not in graphs:
                     graphs = {**graphs, partition: partition.steps[0].graph}
                     for step in partition.steps[1:]:
                         graphs = {**graphs, partition: step.graph}
-                        self.states.append(State(step, outer, partition, graphs))
+                        self.states.append(State(step, outer, methods, partition, graphs))
 
     def partition_of(self, delegate: Any) -> Partition | None:
         # Two partitions may compile to equal bytes, so it has to be the very object.
@@ -60,7 +54,7 @@ class Walk:
             program = delegate.original_module
             return (handed := self._watch.camera.take(program.graph_module, [program])), handed
 
-        return Evaluation(self.subject.dialect, graphs_of)
+        return Evaluation(self.subject.dialect, graphs_of, self._watch.methods.state)
 
     def outcome(self, state: State) -> Outcome:
         if state not in self._outcomes:
@@ -70,7 +64,7 @@ class Walk:
 
     def _judge(self, state: State) -> Outcome:
         try:
-            answer = self.subject.run(self.evaluation(state), state.outer)
+            answer = self.subject.run(self.evaluation(state), state)
             problem = self.subject.problem_with(answer, state.outer)
         except NodeFailed as failure:
             node, error = failure.node, failure.__cause__
@@ -131,7 +125,8 @@ class Walk:
                 had, has = (differences.unexplained(graph, self.subject.dialect) for graph in (before, step.graph))
                 change.unexplained = sorted({what for what, _ in has})
                 change.brought_in = sorted({what for what, _ in has - had})
-                if (described := described + 1) <= _DESCRIBED:
+                described += 1
+                if not self._note_frozen_buffer(change, before, step.graph) and described <= _DESCRIBED:
                     old, new = self._keeping(earlier, before), self._keeping(state, step.graph)
                     if new.overwrite:
                         differences.describe_overwrite(change, step.graph, new.overwrite)
@@ -139,8 +134,24 @@ class Walk:
                         differences.describe(change, step, before, old.values, new.values)
             evidence.changes.append(change)
 
+    def _note_frozen_buffer(self, change: Change, before: Snapshot, after: Snapshot) -> bool:
+        """Name the line that tagged a shared buffer, if this step moved one into a delegate. Return whether it did."""
+        methods = self._watch.methods
+        had = {constant.name for constant in before.constants.values()}
+        has = {constant.name for constant in after.constants.values()}
+        for buffer in sorted(had - has):
+            tagger = methods.taggers.get((methods.of(after.graph), buffer))
+            if tagger:
+                change.code = tagger
+                change.frozen_buffer = buffer.removeprefix("model.")
+                return True
+        return False
+
     def _graph_before(self, state: State) -> Snapshot:
-        steps: Sequence[Step] = state.partition.steps if state.partition else self._watch.steps
+        if state.partition:
+            steps = state.partition.steps
+        else:
+            steps = self._watch.steps_of(self._watch.methods.of(state.step.graph.graph))
         return steps[steps.index(state.step) - 1].graph
 
     def _keeping(self, state: State, graph: Snapshot) -> Evaluation:
@@ -148,7 +159,7 @@ class Walk:
         evaluation = self.evaluation(state)
         evaluation.kept = graph
         if self.outcome(state).answer is not None:
-            self.subject.run(evaluation, state.outer, samples=1)
+            self.subject.run(evaluation, state, samples=1)
         return evaluation
 
 

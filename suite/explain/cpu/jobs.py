@@ -49,8 +49,8 @@ def _lower(own: Stage | None, trial: Trial) -> None:
     reasons = Reasons()
     with reasons.listening():
         (own or stage_of(trial, "lower"))(trial)
-    left = reasons.for_program(trial.edge.exported_program())
-    trial.attach(_ATTACHMENT, [LeftOnCpu(**fields) for fields in left])
+    programs = trial.require_lowering().methods.values()
+    trial.attach(_ATTACHMENT, [LeftOnCpu(**fields) for program in programs for fields in reasons.for_program(program)])
 
 
 def render(left: Sequence[LeftOnCpu]) -> str:

@@ -51,6 +51,9 @@ def from_graphs(runs: Runs, evidence: Evidence) -> Explanation | None:
 
 
 def _reproduced(change: Change, evidence: Evidence, answer: str) -> Explanation:
+    if change.frozen_buffer:
+        what = f"this line gives the buffer {change.frozen_buffer} to a delegate, which keeps its first value"
+        return explanation_of(change, f"{what}, though another method writes it. The graph then gives {answer}.")
     if not change.is_pass:
         return explanation_of(change, f"the graph first gives {answer} in this function, outside any pass.")
     if evidence.explained_by_rounding:

@@ -7,12 +7,9 @@ from etsuite.explain.culprit import blame_node, blame_pass
 from etsuite.explain.culprit.runs import WRONG_NUMBERS, Probe, Runs, Watched
 from etsuite.explain.explanation import Explanation, suspect
 from etsuite.pipeline.job import Job
-from etsuite.reports.results.record import FAILING, Culprit, Result
+from etsuite.reports.results.record import Culprit, Result
 from etsuite.workers.pool import Pool
 
-SEVERAL_METHODS = (
-    "explain cannot look into a program of several methods. Give it the method in question as the forward of a module."
-)
 _BEFORE_RUNNING = ("quantize", "export", "lower", "serialize")
 _FOUND_BY_RUNNER = {  # by whether the culprit is confirmed
     True: "What it made contradicts the graph that it was given.",
@@ -36,8 +33,6 @@ def find_culprit(
     runs, dump = Runs(pool, job, result, progress, write_file), write_file is not None
     if result.at_fault == "etsuite":
         return Explanation(sentence="etsuite's own code failed, and no backend is to blame. Please report it.")
-    if "methods" in result.tags and result.verdict in FAILING:
-        return Explanation(culprit=result.culprit, sentence=SEVERAL_METHODS)
     watchable = result.stage in (*_BEFORE_RUNNING, "run", "compare")
     named_by_runner = result.stage in ("run", "compare") and result.at_fault == "backend" and result.culprit
     if result.verdict not in (*WRONG_NUMBERS, "error", "crash", "timeout") or not watchable or named_by_runner:

@@ -155,7 +155,7 @@ def first_failure(runs: Runs, whole: Watched) -> FirstFailure | None:
             break
         name = open_points.pop(len(open_points) // 2)
         runs.progress(f"running the program as far as {name}")
-        run = runs.run(Probe(cut=name))
+        run = runs.run(Probe(cut=cuts.points[name]))
         fails, earlier = fails_alike(run.result, runs.plain), _ancestry(cuts, (name,))
         if fails:
             failing, open_points = (name, run), [other for other in open_points if other in earlier]

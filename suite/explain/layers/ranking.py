@@ -38,6 +38,9 @@ def rank(trial: Trial, target_db: float, progress: Callable[[str], None]) -> tup
     if trial.traits.came_quantized:
         note = "There is no ranking of layers: the model came quantized, so there is no float model to compare with."
         return LayerReport(target_db=target_db, note=note), []
+    if trial.subject.methods:
+        note = "There is no ranking of layers, since each method is quantized by itself. Explain one as a module."
+        return LayerReport(target_db=target_db, note=note), []
     converted = trial.quantized_module
     if not isinstance(converted, fx.GraphModule) or not (original := names_before_converting(converted)):
         note = f"There is no ranking of layers: {trial.flow.name} does not give its quantizer to prepare_pt2e."

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 
 from etsuite.evaluator.nodes import BOOKKEEPING
-from etsuite.flow.products import Exported, Lowering, Serialized
+from etsuite.flow.products import Lowering, Serialized, Split
 from etsuite.flow.runners import NEEDS_LOWERED_GRAPH
 from etsuite.flow.steps import arguments_of
 from etsuite.flow.trial import Stop, Trial
 from etsuite.oracle.judge import QuantizedReference
 from etsuite.oracle.loss_only import LossOracle
-from etsuite.pipeline import reporting, stages
+from etsuite.pipeline import calls, reporting, stages
 from etsuite.pipeline.execute import stage_of
 from etsuite.pipeline.job import StageList
 from etsuite.pipeline.shipped import files, kind
@@ -65,18 +65,18 @@ def _load(program: _Program, trial: Trial) -> None:
     sample = kind.find_sample(trial, name)
     weights = _load_weights(program, trial, parsed, list(plans.values()), sample.backends)
     program.is_quantized = kind.require_same_kind(trial, name, sample, kind.activation_bits(plans.values()), weights)
-    methods = trial.subject.methods or ["forward"] * len(trial.subject.samples)
-    for method, inputs in zip(methods, trial.subject.samples, strict=True):
-        _require_fit(name, plans[method], torch.utils._pytree.tree_leaves(inputs))
+    for method, subject in calls.methods_of(trial.subject).items():
+        for inputs in subject.samples:
+            _require_fit(name, plans[method], torch.utils._pytree.tree_leaves(inputs))
 
-    trial.exported = Exported(trial.float_program)
+    trial.exported = trial.float_export
     stages.after_export(trial)  # which evaluates a reference that came quantized
 
 
 def _called_methods(trial: Trial, name: str, program: Any) -> dict[str, Any]:
     """Return the plans of the methods that the reference calls, by name."""
     plans = {plan.name: plan for plan in program.execution_plan}
-    wanted = trial.subject.methods or ["forward"]
+    wanted = trial.traits.called
     if absent := [method for method in wanted if method not in plans]:
         raise refusal(f"{name} has no method {absent[0]}, only {', '.join(plans)}. Name those in a Subject.")
     if others := [method for method in plans if method not in wanted]:
@@ -95,11 +95,10 @@ def _describe(trial: Trial, program: Any, plans: list[Any]) -> None:
         for plan in plans
         for delegate in plan.delegates
     ]
-    calls = [plan.operators[call.op_index] for plan in plans for call in kind.kernel_calls(plan)]
-    names = (f"{op.name.replace('::', '.')}.{op.overload or 'default'}" for op in calls)
-    trial.lowering = Lowering(None)
+    kernels = [plan.operators[call.op_index] for plan in plans for call in kind.kernel_calls(plan)]
+    names = (f"{op.name.replace('::', '.')}.{op.overload or 'default'}" for op in kernels)
+    trial.lowering = Lowering(None, Split([], [], acted=bool(delegates) or not trial.flow.is_delegated))
     vars(trial.lowering).update(graph=trial.reference.replay, delegates=delegates, delegated=[], on_cpu=[])
-    trial.acted = bool(delegates) or not trial.flow.is_delegated
     result = trial.result
     result.delegates, result.backends = len(delegates), sorted({delegate.backend_id for delegate in delegates})
     result.cpu_ops = dict(sorted(Counter(name for name in names if not name.startswith(BOOKKEEPING)).items()))
@@ -178,6 +177,7 @@ def _as_the_flow_quantizes(trial: Trial) -> QuantizedReference | None:
     """Quantize the reference with the flow's own quantizer, which shows how much this model has to lose."""
     own = copy.copy(trial)
     own.result = copy.deepcopy(trial.result)
+    own.quantized_methods = {}
     with contextlib.suppress(Exception):  # the file was quantized in another way, so it can still be right
         stage_of(own, "quantize")(own)
         stage_of(own, "export")(own)

@@ -1,5 +1,6 @@
 """The stages `lower` and `serialize`."""
 
+import dataclasses
 import re
 from typing import Any
 
@@ -11,27 +12,34 @@ from etsuite.flow.products import Lowering, Serialized
 from etsuite.flow.trial import Stop, Trial
 from etsuite.pipeline import kernels, memory_plan, reporting
 from etsuite.pipeline.own_code import own_code
-from etsuite.pipeline.stages.methods import LoweredMethods
-from etsuite.pipeline.stages.preparing import export_module
+from etsuite.pipeline.stages.preparing import export_model
 from etsuite.pipeline.stages.running import runner_for
 from etsuite.reports.results.record import AtFault
 
 
 def lower(trial: Trial) -> None:
-    trial.lowering = Lowering(trial.flow.call_step("lower", program=trial.to_lower, workdir=trial.workdir))
+    _lower(trial)
 
 
 def lower_with(trial: Trial, partitioner: Any) -> None:
     """Lower as the flow does, but with this partitioner, or with this list of them."""
-    edge = trial.flow.call_step("lower", program=trial.to_lower, partitioner=partitioner, workdir=trial.workdir)
-    trial.lowering = Lowering(edge)
+    _lower(trial, partitioner=partitioner)
+
+
+def _lower(trial: Trial, **given: Any) -> None:
+    flow = trial.flow
+    try:
+        edge = flow.call_step("lower", program=trial.to_lower, workdir=trial.workdir, **given)
+    finally:
+        if flow.measure:  # also of a model that turns out too large
+            trial.result.metrics.update(flow.measure(trial.workdir))
+    split = flow.split(trial.to_lower, edge) if flow.split else None
+    trial.lowering = Lowering(edge, split, trial.traits)
 
 
 def after_lower(trial: Trial) -> None:
-    lowering = trial.require_lowering()
-    if trial.traits.calls:
-        calls = tuple(trial.subject.methods)
-        lowering = trial.lowering = LoweredMethods(lowering.edge, lowering.split, calls, trial.mutated_buffers)
+    lowering = dataclasses.replace(trial.require_lowering(), traits=trial.traits)
+    trial.lowering = lowering
     with own_code():
         reporting.report_lowering(trial)
     if lowering.delegates and lowering.on_cpu and not trial.flow.portable_fallback:
@@ -67,7 +75,8 @@ def serialize(trial: Trial) -> None:
 
 
 def _without_kernels(trial: Trial, absent: list[str]) -> Stop:
-    if not (added := kernels.put_in(absent, trial.traits.ops, lambda: export_module(trial, trial.subject.module))):
+    added = kernels.put_in(absent, trial.traits.ops, lambda: export_model(trial).methods)
+    if not added:
         return Stop("unsupported", f"no kernel for {', '.join(absent)}")
     by_quantizer = trial.quantized_reference and not kernels.not_among(added, trial.quantized_reference.ops)
     who: AtFault = "quantizer" if by_quantizer else "backend"

@@ -2,19 +2,21 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Mapping
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from etsuite.cases.case import Inputs, Subject
 from etsuite.evaluator import nodes
 from etsuite.evaluator.replay import with_same_strides
-from etsuite.flow.products import Traits
+from etsuite.flow.products import Exported, MethodCall, Traits
 from etsuite.flow.trial import Stop, Trial
 from etsuite.oracle import qdq
 from etsuite.oracle.reference import Reference
-from etsuite.pipeline import faithfulness, operators, reporting, samples, sizes
+from etsuite.pipeline import calls, faithfulness, operators, reporting, samples, sizes
 from etsuite.pipeline.own_code import own_code
 from etsuite.pipeline.root_cause import root_cause
 from etsuite.reports.results.record import short_op
@@ -27,7 +29,7 @@ def build(trial: Trial) -> None:
     subject = trial.case.build()
     if not isinstance(subject, Subject) or not isinstance(subject.module, torch.nn.Module) or not subject.samples:
         raise TypeError("a case must build a Subject with a torch.nn.Module and at least one sample")
-    _check_methods(subject)
+    calls.check_methods(subject)
     with contextlib.suppress(NotImplementedError):  # an exported module refuses, and has no training mode
         subject.module.eval()
     given = [tuple(with_same_strides(sample)) for sample in (*subject.samples, *subject.calibration)]
@@ -35,16 +37,6 @@ def build(trial: Trial) -> None:
         trial.result.unchecked.append("The runtime takes no string, so the program gets None in the place of each.")
     inputs, split = samples.bind_strings(subject.module, given), len(subject.samples)
     trial.subject = dataclasses.replace(subject, samples=inputs[:split], calibration=inputs[split:])
-
-
-def _check_methods(subject: Subject) -> None:
-    if subject.methods and (isinstance(subject.methods, str) or len(subject.methods) != len(subject.samples)):
-        raise TypeError(f"methods={subject.methods!r} must name one method for each of the samples")
-    for name in subject.methods:
-        if not callable(getattr(subject.module, name, None)):
-            raise TypeError(f"methods names {name}, and the module has no such method")
-    if subject.methods and not isinstance(subject.dynamic_shapes, dict | None):
-        raise TypeError("with several methods, dynamic_shapes must be a dict from a method's name to its shapes")
 
 
 def after_build(trial: Trial) -> None:
@@ -57,36 +49,54 @@ def after_build(trial: Trial) -> None:
             raise Stop("error", root_cause(error), at_fault="backend") from error
 
 
-def export_module(trial: Trial, module: torch.nn.Module, strict: bool = False) -> ExportedProgram:
-    subject, writes = trial.subject, bool(trial.mutated_buffers or trial.traits.written_inputs)
-    strict = strict or (subject.strict and module is subject.module)
+def require_methods(trial: Trial) -> None:
+    if trial.subject.methods and not trial.flow.takes_methods:
+        raise Stop("unsupported", "the flow has its own way to lower or run, and that is for one method")
+
+
+def export_module(
+    trial: Trial, module: torch.nn.Module, strict: bool = False, method: Subject | None = None
+) -> ExportedProgram:
+    """Export a module that stands for one of the case's methods, such as its quantized form."""
+    method = method or trial.subject
+    writes = bool(trial.mutated_buffers or trial.traits.written_inputs)
+    strict = strict or (method.strict and module is method.module)
     with samples.restoring_buffers(module, trial.mutated_buffers):
-        return export_program(module, with_same_strides(subject.samples[0]), subject.dynamic_shapes, strict, writes)
+        return export_program(module, with_same_strides(method.samples[0]), method.dynamic_shapes, strict, writes)
+
+
+def export_model(trial: Trial, strict: bool = False, modules: Mapping[str, torch.nn.Module] | None = None) -> Exported:
+    """Export each of the case's methods, or the module that `modules` has in its place."""
+    programs = {}
+    for name, method in calls.methods_of(trial.subject).items():
+        module = modules[name] if modules else method.module
+        programs[name] = export_module(trial, module, strict, method)
+    return Exported.of(programs, trial.traits)
 
 
 def reference(trial: Trial) -> None:
-    module, inputs = trial.subject.module, list(trial.subject.samples)
-    attributes = faithfulness.python_state(module)
-    with samples.restoring_buffers(module) as mutated:
-        native, written = samples.run_and_find_writes(module, inputs)
-    stateful = bool(mutated) or faithfulness.python_state(module) != attributes
-    trial.traits = dataclasses.replace(trial.traits, mutated_buffers=tuple(mutated), written_inputs=written)
-    program = trial.float_program = export_module(trial, module)
+    whole = calls.as_one_call(trial.subject)
+    attributes = faithfulness.python_state(whole.module)
+    with samples.restoring_buffers(whole.module) as mutated:
+        native, written = samples.run_and_find_writes(whole.module, whole.samples)
+    is_stateful = bool(mutated) or faithfulness.python_state(whole.module) != attributes
+    if written and trial.subject.methods:
+        raise Stop("unsupported", "etsuite cannot judge a program of several methods that writes to its inputs")
 
-    if trial.subject.dynamic_shapes is not None:
-        inputs += _other_sizes(trial, program)
-    if stateful and len(inputs) == 1:
-        inputs *= _STATEFUL_CALLS
-    if written or len(inputs) != len(native):
-        with samples.restoring_buffers(module):
-            native = samples.run_eager(module, inputs, written)
-    trial.subject = dataclasses.replace(trial.subject, samples=inputs)
-    trial.reference = Reference(program, [pytree.tree_leaves(sample) for sample in inputs], native, written)
-    finish_reference(trial)
+    called = tuple(map(MethodCall, trial.subject.methods or [calls.FORWARD]))
+    trial.traits = dataclasses.replace(trial.traits, mutated_buffers=tuple(mutated), written_inputs=written, calls=called)
+    trial.float_export = export_model(trial)
+    trial.traits = dataclasses.replace(trial.traits, calls=counted_calls(trial.float_export.methods, trial.traits))
 
-
-def finish_reference(trial: Trial) -> None:
+    _add_samples(trial, is_stateful)
+    whole = calls.as_one_call(trial.subject)
+    if written or len(whole.samples) != len(native):
+        with samples.restoring_buffers(whole.module):
+            native = samples.run_eager(whole.module, whole.samples, written)
+    flat_samples = [pytree.tree_leaves(sample) for sample in whole.samples]
+    trial.reference = Reference(trial.float_program, flat_samples, native, written)
     require_the_model(trial, trial.reference)
+
     with own_code():
         trial.traits = _traits(trial)
         reporting.report_traits(trial)
@@ -95,13 +105,40 @@ def finish_reference(trial: Trial) -> None:
             raise Stop("unsupported", limit.reason)
 
 
+def counted_calls(programs: Mapping[str, ExportedProgram], traits: Traits) -> tuple[MethodCall, ...]:
+    """Return the calls, each with the number of inputs and outputs that its program has."""
+    found = []
+    for name in traits.called:
+        signature = programs[name].graph_signature
+        inputs = [spec for spec in signature.input_specs if spec.kind == InputKind.USER_INPUT]
+        outputs = [spec for spec in signature.output_specs if spec.kind == OutputKind.USER_OUTPUT]
+        found.append(MethodCall(name, len(inputs), len(outputs)))
+    return tuple(found)
+
+
+def _add_samples(trial: Trial, is_stateful: bool) -> None:
+    """Add the calls that show other sizes and carried state. A case that lists its own calls gets none."""
+    subject = trial.subject
+    if subject.methods:
+        if subject.dynamic_shapes:
+            trial.result.unchecked.append("The dynamic sizes of the methods ran only as the case's own calls have them.")
+        return
+    inputs = list(subject.samples)
+    if subject.dynamic_shapes is not None:
+        inputs += _other_sizes(trial, trial.float_program)
+    if is_stateful and len(inputs) == 1:
+        inputs *= _STATEFUL_CALLS
+    trial.subject = dataclasses.replace(subject, samples=inputs)
+
+
 def require_the_model(trial: Trial, exported: Reference) -> None:
+    """End the case as `invalid` if the exported graph does not give what the model gives."""
     with own_code():
         difference = faithfulness.export_difference(exported)
     if difference:
-        subject = trial.subject
-        reason = "" if subject.methods else faithfulness.likely_reason(subject.module, subject.samples)
-        raise Stop("invalid", f"the exported graph is not the model: {difference}. {reason}".strip())
+        whole = calls.as_one_call(trial.subject)
+        reason = faithfulness.likely_reason(whole.module, whole.samples)
+        raise Stop("invalid", f"the exported graph is not the model: {difference}. {reason}")
 
 
 def _other_sizes(trial: Trial, program: ExportedProgram) -> list[Inputs]:

@@ -1,10 +1,8 @@
 """The stages `quantize` and `export`, and what a flow's own quantize stage builds on."""
 
-import dataclasses
 from functools import partial
 
 import torch
-from torch.export import ExportedProgram
 
 from etsuite.evaluator import nodes
 from etsuite.evaluator.replay import Replay, input_nodes, is_float, with_same_strides
@@ -13,33 +11,48 @@ from etsuite.flow.trial import Stop, Trial
 from etsuite.oracle import qdq
 from etsuite.oracle.judge import Oracle, QuantizedReference
 from etsuite.oracle.reference import Reference
-from etsuite.pipeline import quantized_io, reporting
+from etsuite.pipeline import calls, quantized_io, reporting
 from etsuite.pipeline.job import REWRITTEN_OUTPUTS
 from etsuite.pipeline.own_code import own_code
-from etsuite.pipeline.stages.preparing import export_module, require_the_model
+from etsuite.pipeline.stages.preparing import export_model, require_the_model
+from etsuite.steps.methods import observe_method
 from etsuite.steps.quantizing import before_rounding, observe, observers
+
+_REWRITES_UNCHECKED = "The quantizer's rewrites count as quantization loss, since there are several methods."
 
 
 def float_module(trial: Trial) -> torch.fx.GraphModule:
-    """The exported float model, as quantizers want it."""
-    return _float_program(trial).module(check_guards=False)
+    """Return the exported float model, as quantizers want it."""
+    methods = _float_export(trial).methods
+    if list(methods) != [calls.FORWARD]:
+        raise Stop("unsupported", "the flow has its own way to quantize, and that is for one method")
+    return methods[calls.FORWARD].module(check_guards=False)
 
 
-def _float_program(trial: Trial) -> ExportedProgram:
+def _float_export(trial: Trial) -> Exported:
+    """Return the float model as the flow exports it."""
     if not trial.flow.strict:
-        return trial.float_program
-    program, known = export_module(trial, trial.subject.module, strict=True), trial.reference
-    require_the_model(trial, Reference(program, known.samples, known.native, known.written_inputs))
-    return program
+        return trial.float_export
+    exported = export_model(trial, strict=True)
+    known = trial.reference
+    require_the_model(trial, Reference(exported.program, known.samples, known.native, known.written_inputs))
+    return exported
 
 
-def calibrate(trial: Trial, prepared: torch.nn.Module) -> None:
+def calibrate(trial: Trial, prepared: torch.nn.Module, method: str = calls.FORWARD) -> None:
     """Run a module with observers over the case's calibration inputs, and check that it is still the model."""
     values = [value for row in trial.reference.native for value in row if is_float(value)]
     nan_input = any(value.isnan().any() for row in trial.reference.samples for value in row if is_float(value))
     if observers(prepared) and (nan_input or not all(value.isfinite().all() for value in values)):
         raise Stop("unsupported", "quantized integers cannot hold NaN or an infinity")
-    observe(prepared, map(with_same_strides, trial.subject.calibration or trial.subject.samples))
+    subject = trial.subject
+    if subject.methods:
+        every_call = list(zip(subject.methods, subject.samples, strict=True))
+        observe_method(prepared, method, subject.module, every_call, trial.mutated_buffers)
+        if _REWRITES_UNCHECKED not in trial.result.unchecked:
+            trial.result.unchecked.append(_REWRITES_UNCHECKED)
+        return
+    observe(prepared, map(with_same_strides, subject.calibration or subject.samples))
     _check_rewrites(trial, prepared)
 
 
@@ -60,21 +73,27 @@ def _check_rewrites(trial: Trial, prepared: torch.nn.Module) -> None:
 
 
 def quantize(trial: Trial) -> None:
-    if trial.flow.quantizer or "quantize" in trial.flow.steps:
-        given = {"module": float_module(trial), "calibrate": partial(calibrate, trial), "workdir": trial.workdir}
-        trial.quantized_module = trial.flow.call_step("quantize", **given)
+    if not trial.flow.quantizer and "quantize" not in trial.flow.steps:
+        return
+    for name, program in _float_export(trial).methods.items():
+        trial.quantized_methods[name] = trial.flow.call_step(
+            "quantize",
+            module=program.module(check_guards=False),
+            calibrate=partial(calibrate, trial, method=name),
+            workdir=trial.workdir,
+        )
 
 
 def export(trial: Trial) -> None:
-    if trial.quantized_module is None:
-        trial.exported = Exported(_float_program(trial))
+    if trial.quantized_methods:
+        trial.exported = export_model(trial, trial.flow.strict, trial.quantized_methods)
     else:
-        trial.exported = Exported(export_module(trial, trial.quantized_module, strict=trial.flow.strict))
+        trial.exported = _float_export(trial)
 
 
 def after_export(trial: Trial) -> None:
     """Evaluate the quantized graph before any backend pass can touch it."""
-    if trial.quantized_module is None and not trial.traits.came_quantized:
+    if not trial.quantized_methods and not trial.traits.came_quantized:
         return
     replay = Replay(trial.program, trial.reference.written_inputs)
     reference = QuantizedReference(replay, trial.reference.samples, came_quantized=trial.traits.came_quantized)
@@ -82,9 +101,8 @@ def after_export(trial: Trial) -> None:
         quantized = qdq.quantized_nodes(replay.graph)
         in_float = [n for n in nodes.operators_of(replay.module) if n not in quantized and qdq.works_on_floats(n)]
         inputs = [qdq.static_params(next(iter(node.users), None)) for node in input_nodes(trial.program)]
-    found = Quantization(reference, len(quantized), in_float, inputs, reference.params[: trial.reference.returned])
-    assert trial.exported
-    trial.exported = dataclasses.replace(trial.exported, quantization=found)
+    outputs = reference.params[: trial.reference.returned]
+    trial.note_quantization(Quantization(reference, len(quantized), in_float, inputs, outputs))
     if trial.flow.quantized_io:
         quantized_io.strip(trial)
     reporting.report_quantization(trial)

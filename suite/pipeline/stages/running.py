@@ -6,7 +6,7 @@ from etsuite.cases.case import ZERO_OUTPUT
 from etsuite.evaluator.replay import with_same_strides
 from etsuite.flow.definition import Runner
 from etsuite.flow.products import Comparison, Execution
-from etsuite.flow.runners import HostRuntime
+from etsuite.flow.runners import HostRuntime, run_on
 from etsuite.flow.trial import Stop, Trial
 from etsuite.oracle.finding import Finding
 from etsuite.oracle.judge import Oracle
@@ -30,7 +30,7 @@ def run(trial: Trial) -> None:
     reporting.report_execution(trial)
     inputs = [quantized_io.quantize_inputs(trial, with_same_strides(list(sample))) for sample in reference.samples]
     try:
-        rows = [list(row) for row in runner.run(trial, inputs)]
+        rows = [list(row) for row in run_on(runner, trial, inputs)]
     finally:
         reporting.report_execution(trial)  # the runner may have had to take another way
     for at, (row, sample) in enumerate(zip(rows, reference.samples, strict=False)):
@@ -81,9 +81,10 @@ def compare_with(trial: Trial, oracle: Oracle) -> None:
 
 
 def _wrong_numbers(trial: Trial, finding: Finding) -> Stop:
-    if (calls := trial.traits.calls) and finding.output is not None:
-        number, call = [(n, call) for n, call in enumerate(calls, 1) for _ in range(call.outputs)][finding.output]
-        finding = dataclasses.replace(finding, message=f"{finding.message}, in call {number} ({call.method})")
+    if len(trial.traits.calls) > 1 and finding.output is not None:
+        number, _ = trial.traits.call_of_output(finding.output)
+        message = f"{finding.message}, in call {number + 1} ({trial.traits.called[number]})"
+        finding = dataclasses.replace(finding, message=message)
     if finding.in_quantized_graph:
         return Stop(finding.verdict, finding.message, at_fault="quantizer")
     ran_the_plan = trial.execution is not None and trial.execution.followed_plan
