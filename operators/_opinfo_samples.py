@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from etsuite.cases.case import Subject, Unavailable
-from etsuite.pipeline.samples import dense
+from etsuite.pipeline.samples import is_channels_last
 
 _UNINITIALISED = re.compile(r"empty|resize")
 _LOOKED_AT = 60  # samples of one operator; some have thousands
@@ -49,7 +49,7 @@ def subjects(name: str) -> Iterator[Subject]:
     modules = sorted((_Sample(info.op, sample) for sample in samples), key=_Sample.interest, reverse=True)
     for module in itertools.islice(filter(_is_informative, modules), _EXPORTS_TRIED):
         if _exports(module):
-            yield Subject(module, [dense(module.inputs)])
+            yield Subject(module, [_dense(module.inputs)])
 
 
 class _Sample(torch.nn.Module):
@@ -103,7 +103,7 @@ def _is_informative(module: _Sample) -> bool:
     """Real tensors in and out, nothing random or mutated, and an answer that is finite and not all zeros."""
     if not all(map(_is_plain, module.inputs)) or not 1 < sum(t.numel() for t in module.inputs) <= _MAX_ELEMENTS:
         return False
-    inputs = dense(module.inputs)
+    inputs = _dense(module.inputs)
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), _RandomnessWatch() as watch:
             outputs = pytree.tree_leaves(module(*inputs))
@@ -118,6 +118,16 @@ def _is_informative(module: _Sample) -> bool:
 
 def _exports(module: _Sample) -> bool:
     with contextlib.suppress(Exception):
-        torch.export.export(module, dense(module.inputs))
+        torch.export.export(module, _dense(module.inputs))
         return True
     return False
+
+
+def _dense(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return a copy with strides that the runtime takes."""
+
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        layout = torch.preserve_format if is_channels_last(tensor) else torch.contiguous_format
+        return tensor.detach().clone(memory_format=layout)
+
+    return tuple(pytree.tree_map_only(torch.Tensor, convert, inputs))

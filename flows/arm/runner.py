@@ -119,7 +119,9 @@ def _vela(confirmed: bool) -> Culprit:
 # The steps of repro scripts. Their `load` takes the folder with Vela's files, and the delegate.
 
 
-def run_pte_on_ethos_u(load: Callable[..., Execute], pte: bytes, samples: Any, workdir: Path, calls: Any) -> list[list[Any]]:
+def run_pte_on_ethos_u(
+    load: Callable[..., Execute], pte: bytes, samples: Any, workdir: Path, calls: Any
+) -> list[list[Any]]:
     return run_pte_with_model(ETHOS_U, partial(load, workdir), pte, samples, workdir, calls)
 
 

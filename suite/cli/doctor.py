@@ -13,6 +13,7 @@ import typer
 from etsuite.cli.common import UNCHECKED, Flows, Json, print_json, prints_to_stderr, registry
 from etsuite.flow.definition import Runner, TestFlow
 from etsuite.flow.registry import UsageError, describe_need, unmet_requirements
+from etsuite.flow.runners import run_on
 from etsuite.pipeline.job import Job
 from etsuite.pipeline.probes import PROBES
 from etsuite.reports.results.record import FAILING, Evidence, Result
@@ -121,7 +122,7 @@ class _Corrupting:
         return self.inner.unavailable(trial)
 
     def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
-        outputs = self.inner.run(trial, samples)
+        outputs = run_on(self.inner, trial, samples)
         wrong = outputs[0][0] = outputs[0][0].contiguous().clone()
         # To the far end of the range, which works for integer outputs too.
         wrong.view(-1)[wrong.argmax()] = wrong.min()

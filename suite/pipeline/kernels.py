@@ -16,7 +16,9 @@ def without_out_variant(error: Exception) -> list[str]:
     return sorted(re.findall(r"'(\w+::[\w.]+)'", str(error))) if "Missing out variants" in str(error) else []
 
 
-def put_in(absent: Collection[str], own: Collection[str], export: Callable[[], dict[str, ExportedProgram]]) -> list[str]:
+def put_in(
+    absent: Collection[str], own: Collection[str], export: Callable[[], dict[str, ExportedProgram]]
+) -> list[str]:
     """Those of the `absent` operators that the case does not have. `own` holds the ones that it is known to have."""
     if suspects := not_among(absent, own):
         # ExecuTorch's own decompositions add operators too, so see what lowering with no backend gives.

@@ -61,9 +61,9 @@ def run_and_find_writes(module: torch.nn.Module, samples: Sequence[Inputs]) -> t
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether it is contiguous or channels_last. The Python runtime takes no other strides."""
-    return tensor.is_contiguous() or _is_channels_last(tensor)
+    return tensor.is_contiguous() or is_channels_last(tensor)
 
 
-def _is_channels_last(tensor: torch.Tensor) -> bool:
+def is_channels_last(tensor: torch.Tensor) -> bool:
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     return tensor.dim() in formats and tensor.is_contiguous(memory_format=formats[tensor.dim()])

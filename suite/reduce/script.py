@@ -158,7 +158,8 @@ class ScriptWriter:
         yield f"    program[name] = export_program(method_of(model, name), inputs{self._export_options})"
         if self._quantizes:
             yield "    module = program[name].module(check_guards=False)"
-            yield "    quantized = quantize(module, lambda prepared: observe_method(prepared, name, model, calls, STATE))"
+            yield "    calibrate = lambda prepared: observe_method(prepared, name, model, calls, STATE)"
+            yield "    quantized = quantize(module, calibrate)"
             if self._reaches("export"):
                 yield f"    program[name] = export_program(quantized, inputs{self._export_options})"
         if self.result.stage == "compare":

@@ -131,7 +131,9 @@ def ignored_arguments(walk: Walk, state: State, wrong: Answer, visits: dict[fx.N
                 node, *(_without(node, names, args, kwargs) if node is chosen else (args, kwargs))
             )
 
-        evaluation = Evaluation(Dialect(evaluate=evaluate), walk.evaluation(state).graphs_of, subject.trial.mutated_buffers)
+        evaluation = Evaluation(
+            Dialect(evaluate=evaluate), walk.evaluation(state).graphs_of, subject.trial.mutated_buffers
+        )
         with contextlib.suppress(NodeFailed):
             if answers.same_answer(subject.run(evaluation, state), wrong, right or (), subject.output):
                 shown = {name: repr(value) for name, value in arguments.items()}

@@ -156,10 +156,11 @@ class Session:
         method = self._watch.methods.of(step.graph.graph)
         listing = list_graph(step.graph, self._listings.get(partition or method))
         self._listings[partition or method] = listing
+        part = step.stage
         if partition:
             part = self._name_of(partition)
-        else:
-            part = step.stage if method == FORWARD else f"{step.stage}-{method}"
+        elif method != FORWARD:
+            part += f"-{method}"
         name = f"{self._dumped:03}-{part}-{step.code.name}.txt"
         self._dumped += 1
         self._trial.attach(FILE, (name, listing.text().encode(errors="replace")))

@@ -84,7 +84,9 @@ def reference(trial: Trial) -> None:
         raise Stop("unsupported", "etsuite cannot judge a program of several methods that writes to its inputs")
 
     called = tuple(map(MethodCall, trial.subject.methods or [calls.FORWARD]))
-    trial.traits = dataclasses.replace(trial.traits, mutated_buffers=tuple(mutated), written_inputs=written, calls=called)
+    trial.traits = dataclasses.replace(
+        trial.traits, mutated_buffers=tuple(mutated), written_inputs=written, calls=called
+    )
     trial.float_export = export_model(trial)
     trial.traits = dataclasses.replace(trial.traits, calls=counted_calls(trial.float_export.methods, trial.traits))
 
@@ -121,7 +123,9 @@ def _add_samples(trial: Trial, is_stateful: bool) -> None:
     subject = trial.subject
     if subject.methods:
         if subject.dynamic_shapes:
-            trial.result.unchecked.append("The dynamic sizes of the methods ran only as the case's own calls have them.")
+            trial.result.unchecked.append(
+                "The dynamic sizes of the methods ran only as the case's own calls have them."
+            )
         return
     inputs = list(subject.samples)
     if subject.dynamic_shapes is not None:
