@@ -2,7 +2,13 @@
 
     python benchmarks/mutants.py RUN... [--count N] [--seed N] [--peer RUN] [--cold N]
 
-Each RUN is of one flow, made with --et-coverage. docs/edit-loop.md gives the method and the figures.
+Each RUN is of one flow, made with --et-coverage. docs/measurements.md gives the figures.
+
+The run for --peer says which of ExecuTorch's own operator tests reach a line. They import the backend, so load their
+package first, or their lines are not recorded:
+
+    SUITE=executorch.backends.test.suite
+    pytest -p $SUITE.flow -p $SUITE.operators --noconftest TESTS --flow xnnpack --et-coverage --et-report-dir PEER_RUN
 """
 
 import argparse

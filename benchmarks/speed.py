@@ -1,4 +1,4 @@
-"""Times etsuite against ExecuTorch's own suite. docs/speed.md gives the method and the figures.
+"""Times etsuite against ExecuTorch's own suite. docs/measurements.md gives the figures.
 
 python benchmarks/speed.py [peer [FLOW...] | first | workers | drift | restart]
 """

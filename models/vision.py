@@ -1,4 +1,8 @@
-"""torchvision's classifiers, at full depth and width, with random weights and small images."""
+"""torchvision's classifiers, at full depth and width, with random weights and small images.
+
+An image is as small as the model allows. Most end in a feature map of 2x2, so that pooling has work to do. AlexNet and
+VGG take 224 for the map that their classifier wants, and MaxViT for its 7x7 partitions.
+"""
 
 from functools import partial
 from itertools import chain

@@ -18,7 +18,7 @@ def call_operator(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """docs/debugging.md describes the fields."""
+    """docs/add-a-flow.md describes the fields."""
 
     # The value of a node, given those of its arguments. It raises NotImplementedError for a node that it does not know.
     evaluate: Callable[[fx.Node, Sequence[Any], Mapping[str, Any]], Any] = call_operator

@@ -1,6 +1,6 @@
 """The flow's part of a script: the source of its steps and factories, or what its `recipe` gives in their place.
 
-docs/flows.md describes both.
+docs/add-a-flow.md describes steps, and docs/flows.md recipes.
 """
 
 import ast
