@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from etsuite.evaluator.core import Evaluator
 from etsuite.steps.eager import fresh
 
 CallDelegate = Callable[[Any, Sequence[Any]], Sequence[Any]]
@@ -49,22 +50,13 @@ def run_graph(program: Any, samples: Iterable[Sequence[Any]], call_delegate: Cal
     """Evaluates a lowered graph in eager mode, and hands each delegate with its inputs to `call_delegate`."""
     import torch
 
-    class WithDelegates(torch.fx.Interpreter):
-        def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-            if call_delegate and target is torch.ops.higher_order.executorch_call_delegate:
-                return call_delegate(args[0], args[1:])
-            if target is torch.ops.higher_order.cond:
-                return (args[1] if args[0] else args[2])(*args[3])
-            return target(*args, **kwargs)
-
-        def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-            value = super().get_attr(target, args, kwargs)
-            return WithDelegates(value).run if isinstance(value, torch.fx.GraphModule) else value
+    def call(node: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        if call_delegate and function is torch.ops.higher_order.executorch_call_delegate:
+            return call_delegate(args[0], args[1:])
+        return function(*args, **kwargs)
 
     def run(*arguments: Any) -> Any:
-        interpreter = WithDelegates(program.graph_module)
-        interpreter.extra_traceback = False
-        return interpreter.run(*arguments, enable_io_processing=False)
+        return Evaluator(call=call).run(program.graph_module, arguments)
 
     returned = [spec.kind.name.startswith("USER_") for spec in program.graph_signature.output_specs]
     rows = call_graph(program, samples, run, fresh)
