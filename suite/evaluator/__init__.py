@@ -1,1 +1,4 @@
-"""Reads and evaluates exported graphs in eager mode."""
+"""Reads exported graphs, and runs them in eager mode.
+
+`core` has the one evaluator and its hooks, `replay` runs a whole program with it, and `nodes` only reads graphs.
+"""

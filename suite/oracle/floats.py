@@ -1,36 +1,60 @@
-"""The bound on a float output, which follows from the case and the precision alone."""
+"""The bound on a float output, which follows from the case and the precision alone.
+
+The bound is a number of units. For each element, one unit of error is the largest of:
+
+- one rounding error of its value, or of the tensor's typical size;
+- how far it moves when the inputs, or the results of operators, are off by one rounding error. That is its slope;
+- eager's own error, unless that is gross.
+"""
 
 import math
 
 import torch
 
-from etsuite.oracle.finding import Finding, element, rms, special_values
+from etsuite.oracle.finding import Finding, describe_worst, rms, special_values
 
-LIMIT = 100.0  # units of error, in float32 and float64
-HALF_LIMIT = 4.0  # in float16 and bfloat16
+_LIMIT = 100.0  # units of error, in float32 and float64
+_HALF_LIMIT = 4.0  # in float16 and bfloat16
 _LONG_SUM = 1024  # terms that the limit allows for as it stands
-_RIGHT_FUNCTION = 0.01  # an error under this share of the value is `imprecise`, not `mismatch`
+_OUTLIER = 16  # times the lower quartile of the distinct sizes
+_SAMPLED = 100_000  # elements that are enough to find the typical size
+# A failure is `imprecise`, not `mismatch`, while every error is under this share of its value or this many bounds.
+_CLOSE_SHARE, _CLOSE_BOUNDS = 0.01, 4
+
+
+def _is_half(dtype: torch.dtype) -> bool:
+    return torch.finfo(dtype).bits < 32
 
 
 def limit_for(dtype: torch.dtype) -> float:
-    return LIMIT if torch.finfo(dtype).bits >= 32 else HALF_LIMIT
+    """Return how many units of error a precision allows."""
+    return _HALF_LIMIT if _is_half(dtype) else _LIMIT
 
 
 def roundings(dtype: torch.dtype, terms: int) -> float:
-    """A running sum rounds at each of its `terms`. Not so in half precision, where sums belong in float32."""
-    return math.sqrt(max(1.0, terms / _LONG_SUM)) if torch.finfo(dtype).bits >= 32 else 1.0
+    """Return how many rounding errors a sum of that many terms counts as.
+
+    A running sum rounds at every term. Half precision gets nothing for that, since its long sums belong in float32.
+    """
+    if _is_half(dtype):
+        return 1.0
+    return math.sqrt(max(1.0, terms / _LONG_SUM))
 
 
 def typical(values: torch.Tensor) -> float:
-    """The RMS of the ordinary elements. Zeros, infinities and fill values such as -1e9 have no say in it."""
+    """Return the RMS of the ordinary elements.
+
+    Zeros and infinities are left out. So are fill values such as -1e9, which would widen the bound of every element.
+    """
     sizes = values[values.isfinite() & (values != 0)].abs()
     if not sizes.numel():
         return 0.0
-    sizes = sizes[:: max(1, sizes.numel() // 100_000)]
+    sizes = sizes[:: max(1, sizes.numel() // _SAMPLED)]
     # Distinct to float32's precision, so that a fill value counts once even where it covers most of the tensor.
     mantissa, exponent = torch.frexp(sizes)
     distinct = torch.ldexp(mantissa.float().double(), exponent).unique()
-    return rms(sizes[sizes <= 16 * distinct[(distinct.numel() - 1) // 4]])
+    lower_quartile = distinct[(distinct.numel() - 1) // 4]
+    return rms(sizes[sizes <= _OUTLIER * lower_quartile])
 
 
 def judge_float(
@@ -41,29 +65,46 @@ def judge_float(
     dtype: torch.dtype,
     terms: int = 0,
 ) -> Finding:
-    """`native` is eager's answer, `exact` the float64 one, and `dtype` the precision of the computation."""
+    """Judge one float output of one sample.
+
+    `native` is eager's answer and `exact` the float64 one. `dtype` is the precision of the computation, and `terms`
+    the length of its longest sum.
+    """
     # Where neither reference is finite they may still differ: gelu(inf) is NaN in float32 and inf in float64.
     native = torch.where(~native.isfinite() & exact.isinf() & (actual == exact), actual, native)
-    if (specials := special_values(actual, native)).verdict != "pass":
+    specials = special_values(actual, native)
+    if not specials.passes:
         return specials
-    info, limit = torch.finfo(dtype), limit_for(dtype)
     finite = native.isfinite()
-    actual, native = (torch.where(finite, t.double(), 0.0) for t in (actual, native))
+    actual = torch.where(finite, actual.double(), 0.0)
+    native = torch.where(finite, native.double(), 0.0)
     exact = torch.where(finite & exact.isfinite(), exact.double(), native)
+
     # The smaller of the two: where they disagree grossly, the larger must not set the scale.
     size = torch.minimum(exact.abs(), native.abs())
     size = size.clamp(min=typical(size))
-    summed = roundings(dtype, terms) * size
-    unit = info.eps * (summed if slope is None else torch.maximum(summed, slope))
-    own = (native - exact).abs()
-    unit = torch.maximum(unit, torch.where(own <= math.sqrt(limit) * unit, own, 0.0))
-    bound = (limit * unit).clamp(min=info.tiny)  # flushing subnormals to zero is allowed
+    bound = _bound(roundings(dtype, terms) * size, slope, (native - exact).abs(), dtype)
     # Near a discontinuity the two references can differ by a whole step. Either is right; nothing between is.
     error = torch.minimum((actual - exact).abs(), (actual - native).abs())
     ratios = (error / bound).nan_to_num(posinf=torch.finfo(torch.float64).max)
-    ratio, worst = float(ratios.max()), element(actual, native, ratios)
+    ratio = float(ratios.max())
+    worst = describe_worst(actual, native, ratios)
     if ratio <= 1:
         return Finding(ratio=ratio, worst=worst)
-    close = bool((error <= torch.maximum(_RIGHT_FUNCTION * size, 4 * bound)).all())
     message = f"values differ in {int((ratios > 1).sum())} of {ratios.numel()} elements, by up to {ratio:.3g} bounds"
-    return Finding("imprecise" if close else "mismatch", message, ratio, worst)
+    if (error <= torch.maximum(_CLOSE_SHARE * size, _CLOSE_BOUNDS * bound)).all():
+        return Finding("imprecise", message, ratio, worst)
+    return Finding("mismatch", message, ratio, worst)
+
+
+def _bound(
+    size: torch.Tensor, slope: torch.Tensor | None, eager_error: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """Return how far each element may be off."""
+    info, limit = torch.finfo(dtype), limit_for(dtype)
+    if slope is not None:
+        size = torch.maximum(size, slope)
+    unit = info.eps * size
+    is_plausible = eager_error <= math.sqrt(limit) * unit
+    unit = torch.maximum(unit, torch.where(is_plausible, eager_error, 0.0))
+    return (limit * unit).clamp(min=info.tiny)  # flushing subnormals to zero is allowed

@@ -1,4 +1,13 @@
-"""Judges every output of every sample, and picks the rule that fits each."""
+"""Judges every output of every sample, and picks the rule that fits each.
+
+First the number, shapes and dtypes of the outputs must match. Then:
+
+- An output that nothing quantized is compared with the float model: exactly if it holds integers or booleans, and
+  else within the bound of `floats.py`.
+- A quantized output gets the two questions of `quantized.py`.
+
+Here `sample` and `output` are positions, and `samples` lists the samples in which an output has elements.
+"""
 
 import dataclasses
 import functools
@@ -9,18 +18,21 @@ from typing import Any
 
 import torch
 
-from etsuite.evaluator.replay import Outputs, Replay, op_name
+from etsuite.evaluator.core import Adjust, Evaluator
+from etsuite.evaluator.nodes import op_name
+from etsuite.evaluator.replay import Outputs, Replay
 from etsuite.oracle import near_ties, qdq
-from etsuite.oracle.finding import Finding, figures, pooled, snr_db, special_values, wrong_elements
+from etsuite.oracle.finding import Finding, figures, pooled, snr_db, special_values, worst_figures, wrong_elements
 from etsuite.oracle.floats import judge_float, limit_for, typical
-from etsuite.oracle.quantized import is_one_operator, judge_agreement, judge_chain, judge_loss, judge_parts
+from etsuite.oracle.quantized import Samples, is_one_operator, judge_agreement, judge_chain, judge_loss, judge_parts
 from etsuite.oracle.reference import Reference
-from etsuite.oracle.rounding import Adjusting, with_other_steps, without_jumps
-from etsuite.oracle.ties import Selection
+from etsuite.oracle.rounding import with_other_steps, without_jumps
+from etsuite.oracle.ties import Selection, selection_readers
 from etsuite.reports.results.record import AFTER_QUANTIZING
 
 _MOSTLY_NOISE_DB = 40.0  # where eager is further than this from float64, an output may be nothing but rounding errors
 _DRAWS, _DRAWS_IF_LARGE = 32, 12  # of other roundings
+_CLEAR_PASS = 0.25  # of the bound
 
 
 class QuantizedReference:
@@ -30,9 +42,10 @@ class QuantizedReference:
     """
 
     def __init__(self, replay: Replay, samples: Sequence[Sequence[Any]], *, came_quantized: bool = False) -> None:
-        self._replay, self._samples = replay, samples
-        self.runs = replay.run(samples)
-        self.unrounded = replay.run(samples, qdq.Unrounded) if came_quantized else None
+        self._replay = replay
+        self._samples = samples
+        self.runs = replay.run(samples, readers=selection_readers(replay))
+        self.unrounded = replay.run(samples, qdq.UNROUNDED) if came_quantized else None
         self.ops = {op_name(node) for node in replay.graph.nodes} - {""}
         lineages = qdq.lineages(replay.graph)
         self.lineage = [lineages.get(node, qdq.Lineage()) for node in replay.output_nodes]
@@ -42,7 +55,7 @@ class QuantizedReference:
         self._draws = near_ties.runs_with_other_roundings(replay, samples)
 
     def other_roundings(self) -> Iterator[list[Outputs]]:
-        """Runs in which the roundings near a tie go the other way. Each is made once, when it is first wanted."""
+        """Yield runs in which the roundings near a tie go the other way. Each is made once, when it is first wanted."""
         for number in itertools.count():
             if number == len(self._drawn):
                 self._drawn.append(next(self._draws))
@@ -50,65 +63,27 @@ class QuantizedReference:
 
     @functools.cached_property
     def other_steps(self) -> list[list[Outputs]]:
-        def run(adjust: Any) -> list[Outputs]:
-            return self._replay.run(self._samples, functools.partial(Adjusting, adjust=adjust))
+        """Runs in which steps, such as `floor`, fall the other way."""
+
+        def run(adjust: Adjust) -> list[Outputs]:
+            return self._replay.run(self._samples, Evaluator(adjust=adjust))
 
         return with_other_steps(self._replay, run, torch.float32)
 
 
 @dataclass(frozen=True)
 class Judgement:
-    finding: Finding
+    """What the oracle says about all the outputs of a case."""
+
+    finding: Finding  # the worst
     figures: dict[str, float]  # the worst over the outputs, against the float model
 
 
-def _tensor(value: Any) -> torch.Tensor:
-    return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-
-
-def _structure(actual: Sequence[Any], expected: Sequence[Any]) -> Finding | None:
-    if len(actual) != len(expected):
-        return Finding("mismatch", f"got {len(actual)} outputs, expected {len(expected)}")
-    problems = ((at, _form(*pair)) for at, pair in enumerate(zip(actual, expected, strict=True)))
-    return next((Finding("mismatch", f"output {at} {problem}", output=at) for at, problem in problems if problem), None)
-
-
-def _form(got: Any, wanted: Any) -> str:
-    if not isinstance(wanted, torch.Tensor):
-        scalar = isinstance(got, int | float) or (isinstance(got, torch.Tensor) and got.numel() == 1)
-        fits = scalar if isinstance(wanted, int | float) else got == wanted
-        return "" if fits else f"is {got!r}, expected {wanted!r}"
-    if not isinstance(got, torch.Tensor):
-        return f"is a {type(got).__name__}, expected a tensor"
-    if got.shape != wanted.shape:
-        return f"has shape {list(got.shape)}, expected {list(wanted.shape)}"
-    return f"has dtype {got.dtype}, expected {wanted.dtype}" if got.dtype != wanted.dtype else ""
-
-
-def _all_pass(findings: list[Finding]) -> bool:
-    return all(finding.verdict == "pass" for finding in findings)
-
-
-def _inherited(finding: Finding) -> Finding:
-    return dataclasses.replace(finding, message=f"{AFTER_QUANTIZING} {finding.message}", in_quantized_graph=True)
-
-
-def _real(value: Any, selection: Selection | None) -> torch.Tensor:
-    tensor = _tensor(value)
-    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return selection.canonical(tensor) if selection and not selection.is_index else tensor
-
-
-def _judge_exactly(actual: torch.Tensor, expected: torch.Tensor, selection: Selection | None, slack: float) -> Finding:
-    if selection and selection.is_index:
-        return wrong_elements(actual, expected, selection.wrong(actual, expected, slack), "indices")
-    return wrong_elements(actual, expected, actual != expected, "values")
-
-
 class Oracle:
-    """`output_dtypes` maps a dtype to the one that the backend is meant to return in its place.
+    """Judges a backend's outputs for one case.
 
-    A backend that `rounds_like_graph` rounds a value wherever the quantized graph does, and computes in integers.
+    `output_dtypes` maps a dtype to the one that the backend is meant to return in its place. A backend that
+    `rounds_like_graph` rounds a value wherever the quantized graph does, and computes in integers.
     """
 
     def __init__(
@@ -119,197 +94,355 @@ class Oracle:
         output_dtypes: Mapping[str, str] | None = None,
         rounds_like_graph: bool = True,
     ) -> None:
-        self._reference, self._rounds_like_graph = reference, rounds_like_graph
+        self._reference = reference
         self._quantized = quantized
+        self._rounds_like_graph = rounds_like_graph
         self._stand_ins = {getattr(torch, old): getattr(torch, new) for old, new in (output_dtypes or {}).items()}
-        dtypes = (reference.dtype, getattr(torch, precision))
-        # A float64 case keeps its own precision, unless the flow says that it computes in half.
-        self.dtype = reference.dtype if precision == "float32" else max(dtypes, key=lambda d: torch.finfo(d).eps)
+        self.dtype = reference.dtype
+        if precision != "float32":  # a float64 case keeps its own precision, unless the flow computes in half
+            self.dtype = max(self.dtype, getattr(torch, precision), key=lambda dtype: torch.finfo(dtype).eps)
 
     def judge(self, actual: Sequence[Sequence[Any]], count: int | None = None) -> Judgement:
-        """With `count`, only that many values of each row are expected and judged."""
+        """Judge a row of outputs for each sample. With `count`, a row has only that many of the model's values."""
         native = [row[:count] for row in self._reference.native]
         if len(actual) != len(native):
             return Judgement(Finding("mismatch", f"got outputs for {len(actual)} of {len(native)} samples"), {})
-        actual = [self._in_model_dtypes(*rows) for rows in zip(actual, native, strict=True)]
-        for n, (got, wanted) in enumerate(zip(actual, native, strict=True)):
-            if problem := _structure(got, wanted):
-                graph = self._quantized and self._in_model_dtypes(self._quantized.runs[n].values[:count], wanted)
-                return Judgement(_inherited(problem) if graph and _structure(graph, wanted) == problem else problem, {})
+        for sample, row in enumerate(actual):
+            finding = self._judge_structure(row, sample, count)
+            if not finding.passes:
+                return Judgement(finding, {})
+
+        actual = [self._in_model_dtypes(row, wanted) for row, wanted in zip(actual, native, strict=True)]
         findings, measured = [Finding()], []
-        for at in range(len(native[0])):
-            if samples := self._samples_with_values(at):
-                got = [_real(actual[n][at], self._selection(n, at)).reshape(self._model(n, at).shape) for n in samples]
-                findings += [self._located(finding, at) for finding in self._judge_output(got, samples, at)]
-                vectors = pooled(got, [self._model(n, at) for n in samples])
-                if vectors[0].numel() and not ((selection := self._selection(0, at)) and selection.is_index):
-                    measured.append(figures(*vectors))
-        worst = {
-            name: (min if name in ("snr_db", "cosine") else max)(row[name] for row in measured)
-            for name in (measured[0] if measured else ())
-        }
-        finding = max(findings, key=lambda finding: finding.rank)
-        if finding.verdict == "quant_loss":
-            finding = dataclasses.replace(finding, ratio=max(f.ratio or 0.0 for f in findings))
-        return Judgement(finding, worst)
+        for output in range(len(native[0])):
+            samples = self._samples_with_values(output)
+            if not samples:
+                continue
+            got = [self._got(actual[sample][output], sample, output) for sample in samples]
+            findings += [self._located(finding, output) for finding in self._judge_output(got, samples, output)]
+            got_vector, model_vector = pooled(got, self._models(samples, output))
+            if got_vector.numel() and not _is_index(self._selection(0, output)):
+                measured.append(figures(got_vector, model_vector))
+
+        worst = max(findings, key=lambda finding: finding.rank)
+        if worst.verdict == "quant_loss":  # a loss has no ratio, so give that of the backend's agreement
+            worst = dataclasses.replace(worst, ratio=max(finding.ratio or 0.0 for finding in findings))
+        return Judgement(worst, worst_figures(measured))
 
     def zeros_would_pass(self) -> bool:
-        """True if a backend that wrote nothing but zeros would pass, although the outputs depend on the inputs."""
-        pairs = [(n, at) for at in range(len(self._reference.native[0])) for n in self._samples_with_values(at)]
-        return bool(pairs) and all(self._is_like_zeros(*pair) for pair in pairs) and self._reference.reads_values()
+        """Return whether a backend that wrote only zeros would pass, although the outputs depend on the inputs."""
+        outputs = range(len(self._reference.native[0]))
+        places = [(sample, output) for output in outputs for sample in self._samples_with_values(output)]
+        if not places:
+            return False
+        return all(self._is_like_zeros(*place) for place in places) and self._reference.reads_values()
 
-    def _is_like_zeros(self, n: int, at: int) -> bool:
-        if not (model := self._model(n, at)).any():
+    def _is_like_zeros(self, sample: int, output: int) -> bool:
+        model = self._model(sample, output)
+        if not model.any():
             return True
-        noisy = model.is_floating_point() and snr_db(*pooled([model], [self._exact(n, at)])) < _MOSTLY_NOISE_DB
-        return self._judge_unquantized(torch.zeros_like(model), n, at, thorough=noisy).verdict == "pass"
+        is_noisy = False
+        if model.is_floating_point():
+            is_noisy = snr_db(*pooled([model], [self._exact(sample, output)])) < _MOSTLY_NOISE_DB
+        return self._judge_unquantized(torch.zeros_like(model), sample, output, thorough=is_noisy).passes
+
+    # The values to compare
+
+    def _samples_with_values(self, output: int) -> list[int]:
+        """Return the samples in which an output holds numbers. An empty output is judged on its form alone."""
+        values = [row[output] for row in self._reference.native]
+        return [sample for sample, value in enumerate(values) if _holds_numbers(value)]
+
+    def _selection(self, sample: int, output: int) -> Selection | None:
+        """Return what an output picks from, if ties allow it several answers."""
+        if self._quantized and self._quantized.lineage[output].bits:
+            return self._quantized.runs[sample].readings.get(output)
+        return self._reference.exact[sample].readings.get(output)
+
+    def _comparable(self, value: Any, sample: int, output: int) -> torch.Tensor:
+        """Return a value of an output as a real tensor, sorted if its order is free."""
+        tensor = _real(value)
+        selection = self._selection(sample, output)
+        if selection and not selection.is_index:
+            return selection.canonical(tensor)
+        return tensor
+
+    def _got(self, value: Any, sample: int, output: int) -> torch.Tensor:
+        """Return the backend's value in the model's shape. A tensor of one element may stand for a number."""
+        return self._comparable(value, sample, output).reshape(self._model(sample, output).shape)
+
+    def _model(self, sample: int, output: int) -> torch.Tensor:
+        return self._comparable(self._reference.native[sample][output], sample, output)
+
+    def _models(self, samples: list[int], output: int) -> Samples:
+        return [self._model(sample, output) for sample in samples]
+
+    def _from_runs(self, runs: list[Outputs], samples: list[int], output: int) -> Samples:
+        return [self._comparable(runs[sample].values[output], sample, output) for sample in samples]
+
+    def _exact(self, sample: int, output: int) -> torch.Tensor:
+        """Return the float64 value. Eager's stands in if the shape depends on the data, and came out otherwise."""
+        [exact] = self._from_runs(self._reference.exact, [sample], output)
+        return _if_same_shape(exact, self._model(sample, output))
 
     def _in_model_dtypes(self, row: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:
+        """Return a row with each of the backend's stand-in dtypes turned back into the model's."""
         values = list(row)
-        for at, (got, model) in enumerate(zip(row, wanted, strict=False)):
+        for output, (got, model) in enumerate(zip(row, wanted, strict=False)):
             if torch.is_tensor(got) and torch.is_tensor(model) and self._stand_ins.get(model.dtype) == got.dtype:
-                values[at] = got.to(model.dtype)
+                values[output] = got.to(model.dtype)
         return values
 
-    def _located(self, finding: Finding, at: int) -> Finding:
-        name = f"output {at}"
-        if at >= self._reference.returned:
-            name = f"the value written to input {self._reference.written_inputs[at - self._reference.returned]}"
-        return dataclasses.replace(finding, output=at, worst=finding.worst and f"{name} {finding.worst}")
+    def _located(self, finding: Finding, output: int) -> Finding:
+        """Return a finding that names its output."""
+        name = f"output {output}"
+        if output >= self._reference.returned:
+            position = self._reference.written_inputs[output - self._reference.returned]
+            name = f"the value written to input {position}"
+        return dataclasses.replace(finding, output=output, worst=finding.worst and f"{name} {finding.worst}")
 
-    def _samples_with_values(self, at: int) -> list[int]:
-        values = [outputs[at] for outputs in self._reference.native]
-        return [n for n, v in enumerate(values) if isinstance(v, torch.Tensor | int | float) and _tensor(v).numel()]
+    # Picking the rule
 
-    def _runs(self, at: int) -> list[Outputs]:
-        return self._quantized.runs if self._quantized and self._quantized.lineage[at].bits else self._reference.exact
-
-    def _selection(self, n: int, at: int) -> Selection | None:
-        return self._runs(at)[n].selections.get(at)
-
-    def _model(self, n: int, at: int) -> torch.Tensor:
-        return _real(self._reference.native[n][at], self._selection(n, at))
-
-    def _exact(self, n: int, at: int) -> torch.Tensor:
-        exact, native = _real(self._reference.exact[n].values[at], self._selection(n, at)), self._model(n, at)
-        return exact if exact.shape == native.shape else native
-
-    def _judge_output(self, got: list[torch.Tensor], samples: list[int], at: int) -> list[Finding]:
-        if not (quantized := self._quantized) or not (bits := quantized.lineage[at].bits):
-            return [self._judge_left_in_float(value, n, at) for value, n in zip(got, samples, strict=True)]
-        graph = [_real(quantized.runs[n].values[at], self._selection(n, at)) for n in samples]
-        model = [self._model(n, at) for n in samples]
-        if shapes := [(g.shape, m.shape) for g, m in zip(graph, model, strict=True) if g.shape != m.shape]:
-            message = "quantizing changed the output's shape to {} from {}".format(*shapes[0])
-            return [Finding("quant_loss", message, in_quantized_graph=True)]
-        findings = self._judge_agreement(got, graph, samples, at)
-        if not _all_pass(findings) and not self._selection(samples[0], at):
-            others = [[_real(run[n].values[at], None) for run in quantized.other_steps] for n in samples]
-            explained = self._judge_agreement(list(map(without_jumps, got, graph, others)), graph, samples, at)
-            findings = [dataclasses.replace(f, worst="") for f in explained] if _all_pass(explained) else findings
-        return findings + self._judge_loss(graph, model, samples, at, bits)
-
-    def _judge_agreement(
-        self, got: list[torch.Tensor], graph: list[torch.Tensor], samples: list[int], at: int
-    ) -> list[Finding]:
-        assert self._quantized
-        lineage, params, unrounded = self._quantized.lineage[at], self._quantized.params[at], self._quantized.unrounded
-        model = [self._model(n, at) for n in samples]
-        if model[0].is_floating_point():
-            if unrounded:
-                stand_ins = [_real(unrounded[n].values[at], self._selection(n, at)) for n in samples]
-                model = [new if new.shape == old.shape else old for new, old in zip(stand_ins, model, strict=True)]
-            step = params.scale if params else None
-            agreement = judge_agreement(got, graph, model, lineage, step)
-            derivable = self._quantized.has_fixed_scales and self.dtype == torch.float32
-            wanted = self._rounds_like_graph or agreement.verdict != "pass"
-            if derivable and wanted and not is_one_operator(lineage, step):
-                agreement = self._judge_chain(got, graph, samples, at, step, agreement)
-            return [*map(special_values, got, graph), agreement]
-        findings = []
-        for value, expected, n in zip(got, graph, samples, strict=True):
-            selection = self._selection(n, at)
-            # After a quantized operator the values compared may each be a step off, and so change places.
-            spread = float(selection.source.abs().max()) if selection and lineage.roundings > 1 else 0.0
-            findings.append(_judge_exactly(value, expected, selection, 4 * spread / 2 ** (lineage.bits or 8)))
-        return findings
-
-    def _judge_chain(
-        self,
-        got: list[torch.Tensor],
-        graph: list[torch.Tensor],
-        samples: list[int],
-        at: int,
-        step: float | None,
-        by_noise: Finding,
-    ) -> Finding:
-        """The derived bounds say whether it is wrong. The quantization noise says whether that is gross."""
-        assert self._quantized
-        draws = itertools.islice(
-            self._quantized.other_roundings(), _DRAWS_IF_LARGE if self._reference.is_large else _DRAWS
-        )
-        others = ([_real(run[n].values[at], self._selection(n, at)) for n in samples] for run in draws)
-        finding = judge_chain(got, graph, others, self._quantized.lineage[at].bits or 8, step)
-        if finding.verdict == "pass":
+    def _judge_structure(self, row: Sequence[Any], sample: int, count: int | None) -> Finding:
+        """Judge the number, shapes and dtypes of one sample's outputs."""
+        wanted = self._reference.native[sample][:count]
+        finding = _compare_structure(self._in_model_dtypes(row, wanted), wanted)
+        if finding.passes or not self._quantized:
             return finding
-        return by_noise if by_noise.verdict != "pass" else dataclasses.replace(finding, verdict="imprecise")
-
-    def _judge_loss(
-        self, graph: list[torch.Tensor], model: list[torch.Tensor], samples: list[int], at: int, bits: int
-    ) -> list[Finding]:
-        if not model[0].is_floating_point() and self._selection(samples[0], at):
-            return []
-        specials = [f for f in map(special_values, graph, model) if f.verdict != "pass"]
-        findings = [dataclasses.replace(f, verdict="quant_loss", in_quantized_graph=True) for f in specials]
-        whole = judge_loss(graph, model, bits)
-        if whole.verdict != "pass":
-            has_signal = any(not self._model(n, at).any() or not self._is_like_zeros(n, at) for n in samples)
-            return [*findings, whole] if has_signal else findings
-        if (parts := self._reference.parts.get(at)) and parts[samples[0]].shape == model[0].shape:
-            findings.append(judge_parts(graph, model, [parts[n] for n in samples], bits))
-        return findings
-
-    def _judge_left_in_float(self, actual: torch.Tensor, n: int, at: int) -> Finding:
-        """A quantizer also rewrites what it does not quantize, and may have made the fault before any backend."""
-        finding = self._judge_unquantized(actual, n, at)
-        if finding.verdict == "pass" or not self._quantized:
-            return finding
-        graph = _real(self._quantized.runs[n].values[at], self._selection(n, at))
-        if graph.shape == actual.shape and self._judge_unquantized(graph, n, at).verdict == finding.verdict:
+        graph = self._in_model_dtypes(self._quantized.runs[sample].values[:count], wanted)
+        if _compare_structure(graph, wanted) == finding:
             return _inherited(finding)
         return finding
 
-    def _judge_unquantized(self, actual: torch.Tensor, n: int, at: int, thorough: bool = True) -> Finding:
-        finding = self._judge_as_it_is(actual, n, at, thorough)
-        if finding.verdict == "pass" or not thorough or self._selection(n, at):
+    def _judge_output(self, got: Samples, samples: list[int], output: int) -> list[Finding]:
+        """Return what each rule says about one output."""
+        bits = self._quantized.lineage[output].bits if self._quantized else None
+        if bits:
+            return self._judge_quantized(got, samples, output, bits)
+        return [self._judge_left_in_float(value, sample, output) for value, sample in zip(got, samples, strict=True)]
+
+    # Quantized outputs
+
+    def _judge_quantized(self, got: Samples, samples: list[int], output: int, bits: int) -> list[Finding]:
+        """Judge the backend against the quantized graph, and that graph against the float model."""
+        assert self._quantized
+        graph = self._from_runs(self._quantized.runs, samples, output)
+        for quantized, model in zip(graph, self._models(samples, output), strict=True):
+            if quantized.shape != model.shape:
+                message = f"quantizing changed the output's shape to {quantized.shape} from {model.shape}"
+                return [Finding("quant_loss", message, in_quantized_graph=True)]
+
+        findings = self._judge_agreement(got, graph, samples, output)
+        if not _all_pass(findings) and not self._selection(samples[0], output):
+            # A step, such as `floor`, may have fallen the other way.
+            others = [_values_in(self._quantized.other_steps, sample, output) for sample in samples]
+            explained = self._judge_agreement(list(map(without_jumps, got, graph, others)), graph, samples, output)
+            if _all_pass(explained):
+                findings = [dataclasses.replace(finding, worst="") for finding in explained]
+        return findings + self._judge_loss(graph, samples, output, bits)
+
+    def _judge_agreement(self, got: Samples, graph: Samples, samples: list[int], output: int) -> list[Finding]:
+        """Judge the backend against the quantized graph."""
+        assert self._quantized
+        if self._model(samples[0], output).is_floating_point():
+            agreement = self._judge_float_agreement(got, graph, samples, output)
+            return [*map(special_values, got, graph), agreement]
+        lineage = self._quantized.lineage[output]
+        findings = []
+        for value, expected, sample in zip(got, graph, samples, strict=True):
+            selection = self._selection(sample, output)
+            slack = 0.0
+            if selection and lineage.roundings > 1:
+                # After a quantized operator the values compared may each be a step off, and so change places.
+                slack = 4 * float(selection.source.abs().max()) / 2 ** (lineage.bits or 8)
+            findings.append(_judge_exactly(value, expected, selection, slack))
+        return findings
+
+    def _judge_float_agreement(self, got: Samples, graph: Samples, samples: list[int], output: int) -> Finding:
+        """Judge a dequantized output: by the bounds derived for its chain where there are any, else by fixed ones."""
+        assert self._quantized
+        lineage, params = self._quantized.lineage[output], self._quantized.params[output]
+        step = params.scale if params else None
+        model = self._models(samples, output)
+        if self._quantized.unrounded:
+            unrounded = self._from_runs(self._quantized.unrounded, samples, output)
+            model = list(map(_if_same_shape, unrounded, model))
+        by_fixed_bounds = judge_agreement(got, graph, model, lineage, step)
+
+        can_derive = self._quantized.has_fixed_scales and self.dtype == torch.float32
+        if is_one_operator(lineage, step) or not can_derive:
+            return by_fixed_bounds
+        if by_fixed_bounds.passes and not self._rounds_like_graph:  # such a backend may meet either bound
+            return by_fixed_bounds
+
+        draws = _DRAWS_IF_LARGE if self._reference.is_large else _DRAWS
+        runs = itertools.islice(self._quantized.other_roundings(), draws)
+        others = (self._from_runs(run, samples, output) for run in runs)
+        by_derived_bounds = judge_chain(got, graph, others, lineage.bits or 8, step)
+        # The derived bounds say whether it is wrong. The quantization noise says whether that is gross.
+        if by_derived_bounds.passes:
+            return by_derived_bounds
+        if by_fixed_bounds.passes:
+            return dataclasses.replace(by_derived_bounds, verdict="imprecise")
+        return by_fixed_bounds
+
+    def _judge_loss(self, graph: Samples, samples: list[int], output: int, bits: int) -> list[Finding]:
+        """Judge the quantized graph against the float model: as a whole, and then part by part."""
+        model = self._models(samples, output)
+        if not model[0].is_floating_point() and self._selection(samples[0], output):
+            return []
+        findings = [
+            dataclasses.replace(finding, verdict="quant_loss", in_quantized_graph=True)
+            for finding in map(special_values, graph, model)
+            if not finding.passes
+        ]
+        whole = judge_loss(graph, model, bits)
+        if not whole.passes:
+            if not all(self._is_only_noise(sample, output) for sample in samples):
+                findings.append(whole)
+            return findings
+        parts = self._reference.parts.get(output)
+        if parts and parts[samples[0]].shape == model[0].shape:
+            findings.append(judge_parts(graph, model, [parts[sample] for sample in samples], bits))
+        return findings
+
+    def _is_only_noise(self, sample: int, output: int) -> bool:
+        """Return whether the model's output is nothing but rounding errors around zero, so that nothing can be lost."""
+        return bool(self._model(sample, output).any()) and self._is_like_zeros(sample, output)
+
+    # Outputs that nothing quantized
+
+    def _judge_left_in_float(self, actual: torch.Tensor, sample: int, output: int) -> Finding:
+        """Judge an output against the float model, and say if the quantized graph fails in the same way.
+
+        A quantizer also rewrites what it does not quantize, so it may have made the fault before any backend.
+        """
+        finding = self._judge_unquantized(actual, sample, output)
+        if finding.passes or not self._quantized:
             return finding
-        others = [_real(run[n].values[at], None) for run in self._reference.other_steps(self.dtype)]
+        [graph] = self._from_runs(self._quantized.runs, [sample], output)
+        if graph.shape == actual.shape and self._judge_unquantized(graph, sample, output).verdict == finding.verdict:
+            return _inherited(finding)
+        return finding
+
+    def _judge_unquantized(self, actual: torch.Tensor, sample: int, output: int, thorough: bool = True) -> Finding:
+        """Judge an output against the float model. If `thorough`, steps such as `floor` may fall the other way."""
+        finding = self._judge_as_it_is(actual, sample, output, thorough)
+        if finding.passes or not thorough or self._selection(sample, output):
+            return finding
+        others = _values_in(self._reference.other_steps(self.dtype), sample, output)
         if not others:
             return finding
-        explained = self._judge_as_it_is(without_jumps(actual, self._exact(n, at), others), n, at, thorough)
-        return dataclasses.replace(explained, worst="") if explained.verdict == "pass" else finding
+        smoothed = without_jumps(actual, self._exact(sample, output), others)
+        explained = self._judge_as_it_is(smoothed, sample, output, thorough)
+        if explained.passes:
+            return dataclasses.replace(explained, worst="")
+        return finding
 
-    def _judge_as_it_is(self, actual: torch.Tensor, n: int, at: int, thorough: bool) -> Finding:
-        selection, native = self._selection(n, at), self._model(n, at)
-        if not native.is_floating_point() or (selection and selection.is_index):
-            slack = 0.0
-            if selection and selection.source.is_floating_point():
-                # Values that differ by less than the precision are tied too.
-                slack = min(limit_for(self.dtype), 8) * torch.finfo(self.dtype).eps * typical(selection.source)
-            return _judge_exactly(actual, native, selection, slack)
-        reference, exact = self._reference, self._exact(n, at)
+    def _judge_as_it_is(self, actual: torch.Tensor, sample: int, output: int, thorough: bool) -> Finding:
+        selection, model = self._selection(sample, output), self._model(sample, output)
+        if model.is_floating_point() and not _is_index(selection):
+            return self._judge_float(actual, sample, output, thorough)
+        slack = 0.0
+        if selection and selection.source.is_floating_point():
+            # Values that differ by less than the precision are tied too.
+            slack = min(limit_for(self.dtype), 8) * torch.finfo(self.dtype).eps * typical(selection.source)
+        return _judge_exactly(actual, model, selection, slack)
+
+    def _judge_float(self, actual: torch.Tensor, sample: int, output: int, thorough: bool) -> Finding:
+        """Judge floats, with as few slopes as it takes.
+
+        Slopes cost two float64 runs a draw and can only widen the bound, so a clear pass does without them.
+        """
+        reference = self._reference
+        model, exact = self._model(sample, output), self._exact(sample, output)
+        is_reordered = bool(self._selection(sample, output))  # then the slopes belong to other elements
 
         def judged(*slopes: torch.Tensor | None) -> Finding:
-            usable = [slope for slope in slopes if slope is not None and slope.shape == native.shape and not selection]
-            slope = torch.stack(usable).amax(0) if usable else None
-            return judge_float(actual, native, exact, slope, self.dtype, reference.longest_sum)
+            usable = [slope for slope in slopes if slope is not None and slope.shape == model.shape]
+            steepest = None
+            if usable and not is_reordered:
+                steepest = torch.stack(usable).amax(0)
+            return judge_float(actual, model, exact, steepest, self.dtype, reference.longest_sum)
 
-        # The slopes cost two float64 runs a draw and can only widen the bound, so a clear pass does without.
         finding = judged()
-        clear = finding.verdict == "pass" and (finding.ratio or 0.0) < 0.25
-        if clear or finding.ratio is None or (not thorough and reference.is_large):
+        if finding.ratio is None:  # NaN or infinities differ, and no bound excuses that
             return finding
-        finding = judged(reference.slopes[n][at])
-        if finding.verdict == "pass" or not thorough:
+        if finding.ratio < _CLEAR_PASS or (reference.is_large and not thorough):
             return finding
-        return judged(reference.slopes[n][at], reference.inner_slopes[n][at])
+        finding = judged(reference.slopes[sample][output])
+        if finding.passes or not thorough:
+            return finding
+        return judged(reference.slopes[sample][output], reference.inner_slopes[sample][output])
+
+
+def _compare_structure(actual: Sequence[Any], expected: Sequence[Any]) -> Finding:
+    if len(actual) != len(expected):
+        return Finding("mismatch", f"got {len(actual)} outputs, expected {len(expected)}")
+    for output, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        problem = _problem_with_form(got, wanted)
+        if problem:
+            return Finding("mismatch", f"output {output} {problem}", output=output)
+    return Finding()
+
+
+def _problem_with_form(got: Any, wanted: Any) -> str:
+    """Say what is wrong with a value's type, shape or dtype. The text is empty if nothing is."""
+    if not isinstance(wanted, torch.Tensor):
+        if isinstance(wanted, int | float):
+            fits = isinstance(got, int | float) or (isinstance(got, torch.Tensor) and got.numel() == 1)
+        else:
+            fits = got == wanted
+        return "" if fits else f"is {got!r}, expected {wanted!r}"
+    if not isinstance(got, torch.Tensor):
+        return f"is a {type(got).__name__}, expected a tensor"
+    if got.shape != wanted.shape:
+        return f"has shape {list(got.shape)}, expected {list(wanted.shape)}"
+    if got.dtype != wanted.dtype:
+        return f"has dtype {got.dtype}, expected {wanted.dtype}"
+    return ""
+
+
+def _judge_exactly(actual: torch.Tensor, expected: torch.Tensor, selection: Selection | None, slack: float) -> Finding:
+    """Judge values that must be equal, or indices that must pick values within `slack` of the right ones."""
+    if selection and selection.is_index:
+        return wrong_elements(actual, expected, selection.wrong(actual, expected, slack), "indices")
+    return wrong_elements(actual, expected, actual != expected, "values")
+
+
+def _inherited(finding: Finding) -> Finding:
+    """Return a finding that says that the quantized graph has the same fault."""
+    return dataclasses.replace(finding, message=f"{AFTER_QUANTIZING} {finding.message}", in_quantized_graph=True)
+
+
+def _all_pass(findings: list[Finding]) -> bool:
+    return all(finding.passes for finding in findings)
+
+
+def _is_index(selection: Selection | None) -> bool:
+    return selection is not None and selection.is_index
+
+
+def _holds_numbers(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.numel() > 0
+    return isinstance(value, int | float)
+
+
+def _real(value: Any) -> torch.Tensor:
+    """Return a number or a tensor as a real tensor. Complex numbers become pairs."""
+    if isinstance(value, float):
+        return torch.tensor(value, dtype=torch.float64)
+    tensor = torch.as_tensor(value)
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor
+
+
+def _values_in(runs: list[list[Outputs]], sample: int, output: int) -> list[torch.Tensor]:
+    """Return what each of several runs gave for one output of one sample."""
+    return [_real(run[sample].values[output]) for run in runs]
+
+
+def _if_same_shape(preferred: torch.Tensor, otherwise: torch.Tensor) -> torch.Tensor:
+    return preferred if preferred.shape == otherwise.shape else otherwise

@@ -7,11 +7,12 @@ import torch
 
 from etsuite.oracle.finding import Finding, pooled, snr_db
 from etsuite.oracle.judge import Oracle, QuantizedReference
-from etsuite.oracle.quantized import DB_PER_BIT
+from etsuite.oracle.quantized import DB_PER_BIT, Samples
 from etsuite.oracle.reference import Reference
 
 _ASSUMED_BITS = 8
 _OTHER_CALIBRATION_DB = 12.0  # what ranges four times as wide cost
+_HIGHEST_FLOOR_DB = 2 * DB_PER_BIT * _ASSUMED_BITS
 
 
 class LossOracle(Oracle):
@@ -26,21 +27,22 @@ class LossOracle(Oracle):
         super().__init__(reference, precision, None, output_dtypes)
         self._like = like
 
-    def _judge_output(self, got: list[torch.Tensor], samples: list[int], at: int) -> list[Finding]:
-        model = [self._model(n, at) for n in samples]
-        findings = [f for f in self._judge_loss(got, model, samples, at, _ASSUMED_BITS) if f.verdict != "pass"]
-        return [_of_unknown_origin(finding) for finding in findings] or self._judge_by_likeness(got, model, samples, at)
+    def _judge_output(self, got: Samples, samples: list[int], output: int) -> list[Finding]:
+        findings = self._judge_loss(got, samples, output, _ASSUMED_BITS)
+        failures = [_of_unknown_origin(finding) for finding in findings if not finding.passes]
+        return failures or self._judge_by_likeness(got, samples, output)
 
-    def _judge_by_likeness(
-        self, got: list[torch.Tensor], model: list[torch.Tensor], samples: list[int], at: int
-    ) -> list[Finding]:
-        if not self._like or not model[0].is_floating_point() or self._selection(samples[0], at):
+    def _judge_by_likeness(self, got: Samples, samples: list[int], output: int) -> list[Finding]:
+        """Fail an output that loses much more than the same model does when it is quantized anew."""
+        model = self._models(samples, output)
+        if not self._like or not model[0].is_floating_point() or self._selection(samples[0], output):
             return []
-        like = [torch.as_tensor(self._like.runs[n].values[at]) for n in samples]
+        like = [torch.as_tensor(self._like.runs[sample].values[output]) for sample in samples]
         if [value.shape for value in like] != [value.shape for value in model]:
             return []
-        reached, possible = snr_db(*pooled(got, model)), snr_db(*pooled(like, model))
-        if reached >= min(possible - _OTHER_CALIBRATION_DB, 2 * DB_PER_BIT * _ASSUMED_BITS):
+        reached = snr_db(*pooled(got, model))
+        possible = snr_db(*pooled(like, model))
+        if reached >= min(possible - _OTHER_CALIBRATION_DB, _HIGHEST_FLOOR_DB):
             return []
         message = (
             f"the result is {reached:.1f} dB from the float model, and quantizing that anew gives {possible:.1f} dB"
@@ -49,5 +51,6 @@ class LossOracle(Oracle):
 
 
 def _of_unknown_origin(finding: Finding) -> Finding:
+    """Return a finding of loss as a mismatch, which does not blame the quantizer."""
     message = finding.message.replace("quantized graph", "result")
     return dataclasses.replace(finding, verdict="mismatch", message=message, in_quantized_graph=False)

@@ -8,41 +8,38 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from etsuite.evaluator.replay import op_name
-from etsuite.reports.results.record import short_op
-
-_JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "column_stack"}
-_MOVES = {"view", "reshape", "flatten", "unflatten", "view_as", "reshape_as", "squeeze", "unsqueeze", "expand"}
-_MOVES |= {"permute", "transpose", "t", "mt", "movedim", "swapaxes", "flip", "roll", "repeat", "pixel_shuffle"}
-_MOVES |= {"slice", "select", "narrow", "split", "split_with_sizes", "chunk", "unbind", "index", "index_select"}
-_MOVES |= {"contiguous", "clone", "detach", "alias", "dropout"}
-_CASTS = {"to", "to_copy", "type_as"}
-
-
-def _passes_values_on(node: fx.Node) -> bool:
-    return node.target is operator.getitem or short_op(op_name(node)) in _MOVES | _CASTS
+from etsuite.evaluator.nodes import has_fact
+from etsuite.operator_facts import Fact
 
 
 def is_joined(node: Any) -> bool:
-    while isinstance(node, fx.Node) and _passes_values_on(node):
+    """Return whether a value was joined from parts, and at most moved or cast since."""
+    while _passes_values_on(node):
         node = node.args[0]
-    return isinstance(node, fx.Node) and short_op(op_name(node)) in _JOINS
+    return has_fact(node, Fact.JOINS)
 
 
-def part_numbers(output: fx.Node, env: Mapping[fx.Node, Any]) -> torch.Tensor:
-    """For each element of a joined output, the number of the part that it came from. `env` holds a finished run."""
+def _passes_values_on(node: Any) -> bool:
+    return getattr(node, "target", None) is operator.getitem or has_fact(node, Fact.MOVES | Fact.CASTS)
+
+
+def part_numbers(output: fx.Node, values: Mapping[fx.Node, Any]) -> torch.Tensor:
+    """Return, for each element of a joined output, the number of the part that it came from.
+
+    Each part is filled with its number, and then joined and moved as the graph does. `values` holds a finished run.
+    """
     numbers: dict[fx.Node, int] = {}
 
     def numbered(node: fx.Node) -> Any:
         if not is_joined(node):
-            return torch.full_like(env[node], numbers.setdefault(node, len(numbers)), dtype=torch.int32)
-        moved = fx.node.map_arg(node.args[0], numbered)
-        if short_op(op_name(node)) in _CASTS:
-            return moved
-        args, kwargs = fx.node.map_arg((node.args[1:], node.kwargs), env.__getitem__)
-        # In eager's layout, on which a `view` depends.
-        moved = pytree.tree_map(_laid_out_like, moved, fx.node.map_arg(node.args[0], env.__getitem__))
-        return node.target(moved, *args, **kwargs)  # type: ignore[operator]
+            number = numbers.setdefault(node, len(numbers))
+            return torch.full_like(values[node], number, dtype=torch.int32)
+        operand = fx.node.map_arg(node.args[0], numbered)
+        if has_fact(node, Fact.CASTS):
+            return operand
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        operand = pytree.tree_map(_laid_out_like, operand, args[0])  # a `view` depends on the layout
+        return node.target(operand, *args[1:], **kwargs)  # type: ignore[operator]
 
     return numbered(output)
 

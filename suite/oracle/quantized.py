@@ -1,4 +1,8 @@
-"""The two questions about a quantized output: does it match its graph, and is that graph still the model?"""
+"""The two questions about a quantized output: does it match its graph, and is that graph still the float model?
+
+Each function takes one output over all samples: `actual` from the backend, `graph` from the quantized graph in
+eager mode, and `model` from the float model. A `step` is the output's scale, if that is a constant.
+"""
 
 import dataclasses
 import itertools
@@ -7,74 +11,96 @@ from collections.abc import Iterable
 
 import torch
 
-from etsuite.oracle.chain_bounds import ChainBounds
-from etsuite.oracle.finding import Finding, element, pooled, rms, snr_db
+from etsuite.oracle.finding import Finding, as_vector, describe_worst, pooled, rms, snr_db
 from etsuite.oracle.qdq import Lineage
 
-DB_PER_BIT = 1.25
-_IMPRECISE = 3.0  # bounds
+Samples = list[torch.Tensor]  # one output, for each sample
+Checks = dict[str, float]  # each possible complaint, with its error over its bound
+
+_IMPRECISE = 3.0  # bounds. Beyond that, it is a mismatch
+_TINY = torch.finfo(torch.float32).tiny
+
+# For chains.
+_MARGIN = 1.5  # over the furthest of the runs with other roundings
+_SHARED_MOVE = 0.25  # of what the furthest element moved, rounded up to whole steps
+_NOISE_OF_TIES = 0.6  # steps RMS: what is beyond this has been amplified
+_PEAK_OF_NOISE = 4  # times its RMS
+
+# For the loss.
+DB_PER_BIT = 1.25  # the floor, for each bit of the narrowest type
+_AGREEING_BOOLEANS = 0.75  # the floor for a boolean output, as a share of its elements
 _SMALLEST_PART = 3  # elements: fewer can all be near zero by chance
 
 
 def is_one_operator(lineage: Lineage, step: float | None) -> bool:
-    return bool(step) and lineage.roundings <= 2  # the input's rounding and the output's
+    """Return whether an output has a static scale, and was rounded only as an operator's input and as its output."""
+    return bool(step) and lineage.roundings <= 2
 
 
-def judge_agreement(
-    actual: list[torch.Tensor],
-    graph: list[torch.Tensor],
-    model: list[torch.Tensor],
-    lineage: Lineage,
-    step: float | None,
-) -> Finding:
-    """One output over all samples, from the backend, the quantized graph and the float model."""
+def judge_agreement(actual: Samples, graph: Samples, model: Samples, lineage: Lineage, step: float | None) -> Finding:
+    """Judge the backend against the quantized graph: in steps for one operator, and else by the quantization noise."""
     got, wanted = pooled(actual, graph)
-    if not (count := got.numel()):
+    if not got.numel():
         return Finding(ratio=0.0)
-    error = got - wanted
-    peak, bias = float(error.abs().max()), abs(float(error.mean()))
     if step and is_one_operator(lineage, step):
-        # Half a step more than the one allowed, since steps are counted in floating point.
-        checks = {
-            f"is {peak / step:.3g} steps from the quantized graph": peak / (1.5 * step),
-            f"is biased by {bias / step:.3g} steps": bias / (step * (0.3 + 1.5 / math.sqrt(count))),
-        }
+        checks = _checks_in_steps(got - wanted, step)
     else:
         loss = torch.sub(*pooled(graph, model))
         # A few elements can match the float model by luck, so the noise is at least that of one rounding.
-        noise = max(rms(loss), (step or rms(wanted) / 2 ** (lineage.bits or 8)) / 2, torch.finfo(torch.float32).tiny)
-        step = step or 0.0
-        drift = max(step, noise / 2) + 3 * rms(error - error.mean()) / math.sqrt(count)
-        checks = {
-            f"is {rms(error) / noise:.3g} times the quantization noise from the quantized graph": rms(error)
-            / max(2 * noise, 1.5 * step),
-            f"has an element {peak / noise:.3g} times the quantization noise from the quantized graph": peak
-            / max(8 * noise, 2 * float(loss.abs().max()) if loss.numel() else 0.0),
-            f"is biased by {bias / noise:.3g} times the quantization noise": bias / (1.01 * drift),
-        }
+        likely_step = step or rms(wanted) / 2 ** (lineage.bits or 8)
+        noise = max(rms(loss), likely_step / 2, _TINY)
+        checks = _checks_by_noise(got - wanted, loss, noise, step or 0.0)
     return _worst_check(checks, actual, graph)
 
 
+def _checks_in_steps(error: torch.Tensor, step: float) -> Checks:
+    """Allow each element one step, and their mean 0.3 steps plus its sampling error."""
+    peak = float(error.abs().max())
+    bias = abs(float(error.mean()))
+    peak_bound = 1.5 * step  # half a step more than is allowed, since steps are counted in floating point
+    bias_bound = step * (0.3 + 1.5 / math.sqrt(error.numel()))
+    return {
+        f"is {peak / step:.3g} steps from the quantized graph": peak / peak_bound,
+        f"is biased by {bias / step:.3g} steps": bias / bias_bound,
+    }
+
+
+def _checks_by_noise(error: torch.Tensor, loss: torch.Tensor, noise: float, step: float) -> Checks:
+    """Allow errors of about the size that quantizing made itself. `loss` is the graph less the float model."""
+    spread = rms(error)
+    peak = float(error.abs().max())
+    bias = abs(float(error.mean()))
+    largest_loss = float(loss.abs().max()) if loss.numel() else 0.0
+    sampling_error = 3 * rms(error - error.mean()) / math.sqrt(error.numel())
+    spread_bound = max(2 * noise, 1.5 * step)
+    peak_bound = max(8 * noise, 2 * largest_loss)
+    bias_bound = 1.01 * (max(step, noise / 2) + sampling_error)
+    unit = "times the quantization noise"
+    return {
+        f"is {spread / noise:.3g} {unit} from the quantized graph": spread / spread_bound,
+        f"has an element {peak / noise:.3g} {unit} from the quantized graph": peak / peak_bound,
+        f"is biased by {bias / noise:.3g} {unit}": bias / bias_bound,
+    }
+
+
 def judge_chain(
-    actual: list[torch.Tensor],
-    graph: list[torch.Tensor],
-    other_roundings: Iterable[list[torch.Tensor]],
-    bits: int,
-    step: float | None,
+    actual: Samples, graph: Samples, other_roundings: Iterable[Samples], bits: int, step: float | None
 ) -> Finding:
-    """Against the bounds of this very graph: how far the output moves when roundings near a tie go the other way.
+    """Judge the backend by how far this very graph moves when its roundings near a tie go the other way.
 
     Each of those runs can only widen the bounds, so they are taken only until the output is within them.
     """
     got, wanted = pooled(actual, graph)
     if not got.numel():
         return Finding(ratio=0.0)
-    step = step or max(float(wanted.abs().max()) / 2 ** (bits - 1), torch.finfo(torch.float32).tiny)
-    error, bounds = (got - wanted) / step, ChainBounds(wanted, bits)
-    finite = torch.stack([torch.cat([t.reshape(-1) for t in side]).isfinite() for side in (actual, graph)]).all(0)
+    step = step or max(float(wanted.abs().max()) / 2 ** (bits - 1), _TINY)
+    error = (got - wanted) / step
+    bounds = _ChainBounds(wanted, bits)
+    finite = as_vector(actual).isfinite() & as_vector(graph).isfinite()
+    shapes = [tensor.shape for tensor in graph]
     for run in itertools.chain([graph], other_roundings):
-        if [tensor.shape for tensor in run] == [tensor.shape for tensor in graph]:
-            moved = torch.cat([tensor.double().reshape(-1) for tensor in run])[finite] - wanted
+        if [tensor.shape for tensor in run] == shapes:
+            moved = as_vector(run)[finite] - wanted
             bounds.widen(moved.nan_to_num(0.0, 0.0, 0.0) / step)
         measures = bounds.measure(error)
         if all(size <= bound for size, bound in measures.values()):
@@ -86,53 +112,128 @@ def judge_chain(
     return _worst_check(checks, actual, graph)
 
 
-def _worst_check(checks: dict[str, float], actual: list[torch.Tensor], graph: list[torch.Tensor]) -> Finding:
-    """`checks` has each complaint, with its error over its bound."""
-    message, ratio = max(checks.items(), key=lambda check: check[1])
-    worst = _worst_element(actual, graph, list(map(_errors, actual, graph)))
+class _ChainBounds:
+    """How far one output of a chain may be from its graph. All sizes are in steps of the output's scale.
+
+    The bounds start as those of a single operator, and each run with other roundings can widen them. In a deep
+    network, one tie changes all later roundings. Then the errors are noise, and any element may be its peak.
+    """
+
+    def __init__(self, wanted: torch.Tensor, bits: int) -> None:
+        centred = wanted - wanted.mean()
+        self._signal = centred / (rms(centred) or 1.0)
+        self._count = wanted.numel()
+        self._bits = bits
+        # The largest that any run had.
+        self._rms = self._mean = self._gain = self._noise = 0.0
+        self._elements = torch.zeros_like(wanted)
+
+    def widen(self, moved: torch.Tensor) -> None:
+        """Allow for one more run with other roundings. `moved` is that run less the graph."""
+        self._noise = max(self._noise, rms(moved - moved.mean()) - _NOISE_OF_TIES)
+        by_chance = _PEAK_OF_NOISE * self._noise / math.sqrt(self._count)
+        self._rms = max(self._rms, rms(moved))
+        self._mean = max(self._mean, abs(float(moved.mean())), by_chance)
+        # A lean in the larger values alone looks like a gain.
+        self._gain = max(self._gain, self._gain_of(moved), by_chance, self._mean / 2)
+        self._elements = self._elements.maximum(moved.abs())
+
+    def measure(self, error: torch.Tensor) -> dict[str, tuple[float, float]]:
+        """Return each size of the error with its bound, under the words that describe it."""
+        few = min(1.0, 0.02 + 2 / self._count)  # the share of elements that may be a step off, whatever the runs show
+        lean = few + math.sqrt(few / self._count)
+        multiplier = 2.0 ** (self._bits - 16)  # one of 16 bits is off by a step at the ends of a 16-bit range
+        element_bounds = self._element_bounds()
+        worst = int((error.abs() / element_bounds).argmax())
+        return {
+            "is {:.3g} steps RMS": (rms(error), math.sqrt(few) + _MARGIN * self._rms),
+            "is on average {:.3g} steps": (abs(float(error.mean())), lean + _MARGIN * self._mean),
+            "is scaled {:.3g} steps": (self._gain_of(error), lean + multiplier + _MARGIN * self._gain),
+            "has an element {:.3g} steps": (abs(float(error[worst])), float(element_bounds[worst])),
+        }
+
+    def _gain_of(self, error: torch.Tensor) -> float:
+        return abs(float((error * self._signal).mean()))
+
+    def _element_bounds(self) -> torch.Tensor:
+        """Return a bound for each element, from the furthest that it moved.
+
+        A few runs can miss an element's worst case. So every element gets at least a quarter of the largest movement
+        seen. Where the runs differ by noise of several steps, it gets all of that movement.
+        """
+        largest = round(float(self._elements.max()), 2)
+        shared = max(math.ceil(largest * _SHARED_MOVE), _PEAK_OF_NOISE * self._noise)
+        return 1.25 + _MARGIN * self._elements.clamp(min=min(largest, shared))
+
+
+def _worst_check(checks: Checks, actual: Samples, graph: Samples) -> Finding:
+    complaint, ratio = max(checks.items(), key=lambda check: check[1])
+    worst = _worst_element(actual, graph, _errors(actual, graph))
     if ratio <= 1:
         return Finding(ratio=ratio, worst=worst)
-    return Finding("imprecise" if ratio <= _IMPRECISE else "mismatch", f"the result {message}", ratio, worst)
+    if ratio <= _IMPRECISE:
+        return Finding("imprecise", f"the result {complaint}", ratio, worst)
+    return Finding("mismatch", f"the result {complaint}", ratio, worst)
 
 
-def _worst_element(actual: list[torch.Tensor], expected: list[torch.Tensor], errors: list[torch.Tensor]) -> str:
-    """Over all samples."""
-    n = max(range(len(errors)), key=lambda n: float(errors[n].max()))
-    return element(actual[n], expected[n], errors[n])
+def _errors(actual: Samples, expected: Samples) -> Samples:
+    """Return the size of each element's error, or 0 where that is not finite."""
+    differences = [got.double() - wanted.double() for got, wanted in zip(actual, expected, strict=True)]
+    return [difference.abs().nan_to_num(0.0, 0.0, 0.0) for difference in differences]
 
 
-def _errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    return (actual.double() - expected.double()).abs().nan_to_num(0.0, 0.0, 0.0)
+def _worst_element(actual: Samples, expected: Samples, errors: Samples) -> str:
+    """Describe the element with the largest error in any sample."""
+    sample = max(range(len(errors)), key=lambda sample: float(errors[sample].max()))
+    return describe_worst(actual[sample], expected[sample], errors[sample])
 
 
-def _loss(graph: list[torch.Tensor], model: list[torch.Tensor], bits: int) -> Finding:
-    if model[0].dtype == torch.bool:
-        quantized, right = pooled(graph, model)
-        share = float((quantized == right).double().mean())
-        lost, message = share < 0.75, f"the quantized graph agrees with the float model in {share:.0%} of elements"
-    else:
-        snr, floor = snr_db(*pooled(graph, model)), DB_PER_BIT * bits
-        lost, message = snr < floor, f"the quantized graph is {snr:.1f} dB from the float model, under {floor:g} dB"
-    return Finding("quant_loss", message, in_quantized_graph=True) if lost else Finding()
-
-
-def judge_loss(graph: list[torch.Tensor], model: list[torch.Tensor], bits: int) -> Finding:
-    if (finding := _loss(graph, model, bits)).verdict == "pass":
+def judge_loss(graph: Samples, model: Samples, bits: int) -> Finding:
+    """Judge whether the quantized graph is still the float model."""
+    finding = _loss(graph, model, bits)
+    if finding.passes:
         return finding
-    return dataclasses.replace(finding, worst=_worst_element(graph, model, list(map(_errors, graph, model))))
+    return dataclasses.replace(finding, worst=_worst_element(graph, model, _errors(graph, model)))
 
 
-def judge_parts(graph: list[torch.Tensor], model: list[torch.Tensor], parts: list[torch.Tensor], bits: int) -> Finding:
-    """The loss of each part of a joined output. Parts that are too small to judge alone are taken together."""
-    sizes = torch.cat([numbers.reshape(-1) for numbers in parts]).bincount()
-    groups = [[number] for number, size in enumerate(sizes.tolist()) if size >= _SMALLEST_PART]
-    small = [number for number, size in enumerate(sizes.tolist()) if 0 < size < _SMALLEST_PART]
-    for group in [*groups, small] if sizes[small].sum() >= _SMALLEST_PART else groups:
+def judge_parts(graph: Samples, model: Samples, parts: Samples, bits: int) -> Finding:
+    """Judge the loss in each part of a joined output. `parts` has the number of each element's part."""
+    sizes = torch.cat([numbers.reshape(-1) for numbers in parts]).bincount().tolist()
+    for group in _judged_together(sizes):
         masks = [torch.isin(numbers, torch.tensor(group)) for numbers in parts]
-        own = [[tensor[mask] for tensor, mask in zip(side, masks, strict=True)] for side in (graph, model)]
-        if (finding := _loss(own[0], own[1], bits)).verdict != "pass":
-            errors = [_errors(*pair) * mask for *pair, mask in zip(graph, model, masks, strict=True)]
-            which = f"part {group[0] + 1}" if len(group) == 1 else "the small parts"
-            message = f"in {which} of the {len(sizes)} that were joined, {finding.message}"
-            return dataclasses.replace(finding, message=message, worst=_worst_element(graph, model, errors))
+        finding = _loss(_masked(graph, masks), _masked(model, masks), bits)
+        if finding.passes:
+            continue
+        which = f"part {group[0] + 1}" if len(group) == 1 else "the small parts"
+        message = f"in {which} of the {len(sizes)} that were joined, {finding.message}"
+        errors = [error * mask for error, mask in zip(_errors(graph, model), masks, strict=True)]
+        return dataclasses.replace(finding, message=message, worst=_worst_element(graph, model, errors))
+    return Finding()
+
+
+def _judged_together(sizes: list[int]) -> list[list[int]]:
+    """Return the parts in groups: each by itself, and one group of those that are too small for that."""
+    groups = [[number] for number, size in enumerate(sizes) if size >= _SMALLEST_PART]
+    small = [number for number, size in enumerate(sizes) if 0 < size < _SMALLEST_PART]
+    if sum(sizes[number] for number in small) >= _SMALLEST_PART:
+        groups.append(small)
+    return groups
+
+
+def _masked(tensors: Samples, masks: Samples) -> Samples:
+    return [tensor[mask] for tensor, mask in zip(tensors, masks, strict=True)]
+
+
+def _loss(graph: Samples, model: Samples, bits: int) -> Finding:
+    quantized, right = pooled(graph, model)
+    if model[0].dtype == torch.bool:
+        share = float((quantized == right).double().mean())
+        is_lost = share < _AGREEING_BOOLEANS
+        message = f"the quantized graph agrees with the float model in {share:.0%} of elements"
+    else:
+        snr, floor = snr_db(quantized, right), DB_PER_BIT * bits
+        is_lost = snr < floor
+        message = f"the quantized graph is {snr:.1f} dB from the float model, under {floor:g} dB"
+    if is_lost:
+        return Finding("quant_loss", message, in_quantized_graph=True)
     return Finding()

@@ -1,10 +1,10 @@
-"""What the float model gives: in eager, in float64, and under a small disturbance of its inputs."""
+"""What the float model gives: in eager, in float64, and under small disturbances that show how sensitive it is."""
 
-import contextlib
 import copy
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,19 +12,32 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from etsuite.evaluator.replay import Outputs, Replay, fresh, is_float, op_name
-from etsuite.oracle import parts
+from etsuite.evaluator.core import Adjust
+from etsuite.evaluator.nodes import is_float, op_name
+from etsuite.evaluator.replay import Outputs, Reader, Replay
+from etsuite.operator_facts import READS_ONLY_SHAPES, Fact, operator_named
 from etsuite.oracle.floats import typical
-from etsuite.oracle.rounding import Adjust, Float64, RoundingErrors, promote, random_signs, with_other_steps
+from etsuite.oracle.parts import is_joined, part_numbers
+from etsuite.oracle.rounding import FLOAT64, RoundingErrors, promote, random_signs, with_other_steps
+from etsuite.oracle.ties import selection_readers
+from etsuite.steps.eager import fresh
 
 _JITTER = 2.0**-30  # far above float64's noise, and too small to step over a discontinuity by chance
-_DRAWS = 3
+_DRAWS = 3  # of random disturbances. A large case affords only one
 _LARGE = 200_000  # elements of weights and inputs, above which a float64 run is costly
-_SHAPE_ONLY = ("_like", "new_zeros", "new_full", "new_ones", "sym_size", "sym_numel", "aten.fill", "aten.zero")
+
+Slopes = list[list[torch.Tensor | None]]  # by sample and output. Only float outputs have one
+
+
+def _promoted_copy(value: Any) -> Any:
+    return promote(fresh(value))
 
 
 class Reference:
-    """`native` holds eager's flat outputs for each of the flat `samples`, and after them the inputs that it wrote."""
+    """The right answers for a case. All but `native` are worked out when they are first wanted.
+
+    `native` holds eager's flat outputs for each of the flat `samples`, and after them the inputs that it wrote.
+    """
 
     def __init__(
         self,
@@ -37,8 +50,8 @@ class Reference:
         self.written_inputs = tuple(written_inputs)
         self.samples = samples
         self.native = native
-        tensors = [t for t in (*self.replay.state.values(), *samples[0]) if isinstance(t, torch.Tensor)]
-        self.is_large = sum(t.numel() for t in tensors) > _LARGE
+        values = [*self.replay.state.values(), *samples[0]]
+        self.is_large = sum(value.numel() for value in values if torch.is_tensor(value)) > _LARGE
         self._other_steps: dict[torch.dtype, list[list[Outputs]]] = {}
 
     @property
@@ -47,6 +60,7 @@ class Reference:
         return len(self.native[0]) - len(self.written_inputs)
 
     def with_native(self, native: list[list[Any]]) -> "Reference":
+        """Return a copy that takes other values for eager's."""
         other = copy.copy(self)
         other.native = native
         return other
@@ -61,33 +75,48 @@ class Reference:
     @functools.cached_property
     def longest_sum(self) -> int:
         """The most terms that a matrix product or a convolution adds up for one element."""
-        return max((n for n in map(_terms, self.replay.graph.nodes) if isinstance(n, int)), default=0)
+        counts = map(_terms, self.replay.graph.nodes)
+        return max((count for count in counts if isinstance(count, int)), default=0)  # a dynamic size is no int
 
     @functools.cached_property
     def exact(self) -> list[Outputs]:
-        """The float64 run. Eager stands in where an operator has no float64 kernel, which only tightens the bound."""
-        runs = self._in_float64()
+        """The float64 run, with a `Selection` as the reading of each output that has one.
+
+        Eager stands in where an operator has no float64 kernel, which only tightens the bound.
+        """
+        runs = self._in_float64(readers=selection_readers(self.replay))
         return runs or [Outputs(values) for values in self.native]
 
     @functools.cached_property
-    def slopes(self) -> list[list[torch.Tensor | None]]:
+    def slopes(self) -> Slopes:
         """How far each output element moves per unit of relative error in the inputs and weights.
 
-        It is taken between two points on the same side of the true input. So a discontinuity that the input sits
-        on exactly, such as floor(2.0), lies outside the step and adds nothing.
+        Integer and boolean inputs are never moved. So a single operator that makes floats of them, such as the FFT
+        of integers, has a tighter bound, and can fail where nothing is wrong.
         """
-        return self._slopes(lambda draw, size: self._in_float64(prepare=_jittered(draw, size)))
-
-    @functools.cached_property
-    def inner_slopes(self) -> list[list[torch.Tensor | None]]:
-        """The same for errors in what each operator computes. An output can cancel whatever the inputs are."""
 
         def run(draw: int, size: float) -> list[Outputs]:
-            return self._in_float64(adjust=RoundingErrors(self._inner_dtype, size, random_signs(draw)))
+            return self._in_float64(prepare=_jittered(draw, size))
+
+        return self._slopes(run)
+
+    @functools.cached_property
+    def inner_slopes(self) -> Slopes:
+        """The same for errors in what each operator computes.
+
+        These matter where an output cancels whatever the inputs are, as `gelu` does below zero.
+        """
+        dtype = self.dtype
+        if dtype == torch.float64:
+            dtype = torch.float32  # every result of the run fits float64, which would make all of them look exact
+
+        def run(draw: int, size: float) -> list[Outputs]:
+            return self._in_float64(RoundingErrors(dtype, size, random_signs(draw)))
 
         return self._slopes(run)
 
     def other_steps(self, dtype: torch.dtype) -> list[list[Outputs]]:
+        """Return runs in which steps, such as `floor`, fall as they may in that precision."""
         if dtype not in self._other_steps:
             self._other_steps[dtype] = with_other_steps(self.replay, self._in_float64, dtype)
         return self._other_steps[dtype]
@@ -95,78 +124,94 @@ class Reference:
     @functools.cached_property
     def parts(self) -> dict[int, list[torch.Tensor]]:
         """For each output that was joined, and each sample, the number of the part that each element came from."""
-        joined = {at: node for at, node in enumerate(self.replay.output_nodes) if parts.is_joined(node)}
-        found: dict[int, list[torch.Tensor]] = {at: [] for at in joined}
-
-        class Numbering(fx.Interpreter):
-            def output(self, target: Any, args: Any, kwargs: Any) -> Any:
-                for at, node in joined.items():
-                    found[at].append(parts.part_numbers(node, self.env))
-                return args[0]
-
-        if joined:
-            self.replay.run(self.samples, lambda module, **_: Numbering(module, garbage_collect_values=False))
-        return found
-
-    @property
-    def _inner_dtype(self) -> torch.dtype:
-        """In a float64 run every result fits float64, which would make all of them look exact."""
-        return torch.float32 if self.dtype == torch.float64 else self.dtype
-
-    def _slopes(self, run: Callable[[int, float], list[Outputs]]) -> list[list[torch.Tensor | None]]:
-        slopes: list[list[torch.Tensor | None]] = [[None] * len(values) for values in self.native]
-        for draw in range(1 if self.is_large else _DRAWS):
-            near, far = (run(draw, steps * _JITTER) for steps in (1, 2))
-            for row, first, second in zip(slopes, near, far, strict=False):
-                for at, (a, b) in enumerate(zip(first.values, second.values, strict=True)):
-                    if is_float(a) and a.shape == b.shape:
-                        slope = ((b - a).abs() / _JITTER).nan_to_num(0.0, 0.0, 0.0)
-                        if self.is_large:  # in one draw, many elements hardly move by mere chance
-                            slope = slope.clamp(min=typical(slope))
-                        row[at] = slope if (known := row[at]) is None else torch.maximum(known, slope)
-        return slopes
+        outputs = enumerate(self.replay.output_nodes)
+        readers = {at: functools.partial(part_numbers, node) for at, node in outputs if is_joined(node)}
+        if not readers:
+            return {}
+        runs = self.replay.run(self.samples, readers=readers)
+        return {at: [run.readings[at] for run in runs] for at in readers}
 
     def reads_values(self) -> bool:
-        """False for `zeros_like(x)`, or a sum over nothing: then zeros are the answer by design, not by accident."""
-        live: set[fx.Node] = set()
-        for node in self.replay.graph.nodes:
-            value = node.meta.get("val")
-            empty = isinstance(value, torch.Tensor) and any(isinstance(n, int) and n == 0 for n in value.shape)
-            blind = empty or any(part in op_name(node) for part in _SHAPE_ONLY)
-            if not blind and (node.op == "placeholder" or live.intersection(node.all_input_nodes)):
-                live.add(node)
-        return self.replay.graph.output_node() in live
+        """Return whether the outputs depend on the values of an input or a weight.
 
-    def _in_float64(self, adjust: Adjust | None = None, prepare: Callable[[Any], Any] | None = None) -> list[Outputs]:
-        default, prepare = torch.get_default_dtype(), prepare or (lambda value: promote(fresh(value)))
+        They do not for `zeros_like(x)`, or a sum over nothing. Then zeros are the answer by design, not by accident.
+        """
+        dependent: set[fx.Node] = set()
+        for node in self.replay.graph.nodes:
+            if _is_empty(node) or any(part in op_name(node) for part in READS_ONLY_SHAPES):
+                continue
+            if node.op == "placeholder" or dependent.intersection(node.all_input_nodes):
+                dependent.add(node)
+        return self.replay.graph.output_node() in dependent
+
+    def _slopes(self, run: Callable[[int, float], list[Outputs]]) -> Slopes:
+        """Return the steepest slope of each element over the draws. `run` takes a draw's number and its size.
+
+        A slope is taken between two points on the same side of the true input. So a discontinuity that the input
+        sits on exactly, such as floor(2.0), lies outside the two and does not widen the bound.
+        """
+        slopes: Slopes = [[None] * len(values) for values in self.native]
+        for draw in range(1 if self.is_large else _DRAWS):
+            near_runs = run(draw, _JITTER)
+            far_runs = run(draw, 2 * _JITTER)
+            for row, near_run, far_run in zip(slopes, near_runs, far_runs, strict=False):
+                for at, (near, far) in enumerate(zip(near_run.values, far_run.values, strict=True)):
+                    if is_float(near) and near.shape == far.shape:
+                        row[at] = self._steeper(row[at], near, far)
+        return slopes
+
+    def _steeper(self, known: torch.Tensor | None, near: torch.Tensor, far: torch.Tensor) -> torch.Tensor:
+        slope = ((far - near).abs() / _JITTER).nan_to_num(0.0, 0.0, 0.0)
+        if self.is_large:  # in one draw, many elements hardly move by mere chance
+            slope = slope.clamp(min=typical(slope))
+        if known is None:
+            return slope
+        return torch.maximum(known, slope)
+
+    def _in_float64(
+        self,
+        adjust: Adjust = FLOAT64.adjust,
+        prepare: Callable[[Any], Any] = _promoted_copy,
+        readers: Mapping[int, Reader] | None = None,
+    ) -> list[Outputs]:
+        """Run every sample in float64. The list is empty if an operator refuses that."""
+        default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
         try:
-            # Operators refuse float64 in many ways. Those for quantizing use `assert`.
-            with contextlib.suppress(RuntimeError, IndexError, AssertionError, ValueError):
-                return self.replay.run(self.samples, functools.partial(Float64, adjust=adjust), prepare)
+            return self.replay.run(self.samples, dataclasses.replace(FLOAT64, adjust=adjust), prepare, readers)
+        except (RuntimeError, IndexError, AssertionError, ValueError):  # operators for quantizing use `assert`
             return []
         finally:
             torch.set_default_dtype(default)
 
 
-def _terms(node: fx.Node) -> Any:
-    operands: Any = node.args
-    match op_name(node).split(".")[1:2]:
-        case ["linear" | "matmul" | "mm" | "bmm"]:
-            return operands[0].meta["val"].shape[-1]
-        case ["addmm" | "baddbmm"]:
-            return operands[1].meta["val"].shape[-1]
-        case ["conv1d" | "conv2d" | "conv3d"]:
-            return math.prod(operands[1].meta["val"].shape[1:])
+def _terms(node: Any) -> Any:
+    """Return how many terms an operator adds up for one element, or 0 if it is no matrix product or convolution."""
+    if not op_name(node):
+        return 0
+    facts = operator_named(op_name(node).split(".")[1]).facts  # an in-place form does not count
+    if Fact.MATMUL in facts:
+        return node.args[0].meta["val"].shape[-1]
+    if Fact.BIASED_MATMUL in facts:
+        return node.args[1].meta["val"].shape[-1]
+    if Fact.CONVOLUTION in facts:
+        return math.prod(node.args[1].meta["val"].shape[1:])
     return 0
 
 
+def _is_empty(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, torch.Tensor) and any(isinstance(size, int) and size == 0 for size in value.shape)
+
+
 def _jittered(draw: int, size: float) -> Callable[[Any], Any]:
+    """Return a function that copies a weight or an input to float64, with a random relative error of that size."""
     signs = random_signs(draw)
 
     def prepare(value: Any) -> Any:
         if not is_float(value):
             return fresh(value)
-        return value.detach().to(torch.float64, copy=True).mul_(signs(value.shape).mul_(size).add_(1))
+        factor = signs(value.shape).mul_(size).add_(1)
+        return value.detach().to(torch.float64, copy=True).mul_(factor)
 
     return prepare

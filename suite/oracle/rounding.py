@@ -1,4 +1,9 @@
-"""Runs of a graph in float64, as it is and with the rounding errors that its own operators may make."""
+"""Runs of a graph in float64: as it is, and with the rounding errors that its own operators may make.
+
+Some operators are steps: `floor` and its kin, comparisons, and casts to integers. A step after a computed value may
+fall either way, where that value is within its own limit of the step. `tanh(20)` may be 1 or 0.99999994, so its
+`floor` may be 1 or 0.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Sequence
@@ -8,151 +13,157 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from etsuite.evaluator.replay import Outputs, Replay, is_float, op_name
+from etsuite.evaluator.core import Adjust, Evaluator, fetch_attribute
+from etsuite.evaluator.nodes import has_fact, is_float, op_name, schema_of
+from etsuite.evaluator.replay import Outputs, Replay
+from etsuite.operator_facts import Fact, short_op
 from etsuite.oracle import qdq
 from etsuite.oracle.floats import limit_for
-from etsuite.reports.results.record import short_op
 
-# A backend may miss even a round result of these, such as 1 for tanh(20). Plain arithmetic gives such a result exactly.
-_APPROXIMATED = {"tanh", "sigmoid", "hardsigmoid", "erf", "erfc", "softmax", "exp", "exp2", "expm1", "sin", "cos"}
-_APPROXIMATED |= {"gelu", "silu", "elu", "hardswish", "sqrt", "rsqrt", "reciprocal", "log", "log2", "log10", "pow"}
-_STEPS = {"floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "remainder", "fmod", "floor_divide"}
-_STEPS |= {"heaviside", "threshold", "hardshrink"}
-_STEP_DRAWS = 6
+_RANDOM_DRAWS = 6  # of errors before steps, after one run with all errors up and one with all down
 
-Adjust = Callable[[fx.Node, list[Any], Any], Any]
-Signs = Callable[[torch.Size], torch.Tensor]
-StepResults = dict[fx.Node, deque[torch.Tensor]]  # in the order of the calls
+Signs = Callable[[torch.Size], torch.Tensor]  # gives 1 or -1 for each element of a shape
+Adjusting = Evaluator  # old name
 
 
 def promote(value: Any) -> Any:
-    if isinstance(value, torch.dtype):
-        return torch.float64 if value.is_floating_point else value
-    return value.double() if is_float(value) else value
+    """Return a float tensor or a float dtype as float64, and anything else as it is."""
+    if isinstance(value, torch.dtype) and value.is_floating_point:
+        return torch.float64
+    if is_float(value):
+        return value.double()
+    return value
 
 
-def random_signs(draw: int) -> Signs:
-    generator = torch.Generator().manual_seed(draw)
-    return lambda shape: torch.empty(shape, dtype=torch.float64).bernoulli_(generator=generator).mul_(2).sub_(1)
+def _fetch_in_float64(module: Any, node: fx.Node) -> Any:
+    return promote(fetch_attribute(module, node))
+
+
+def _call_in_float64(node: fx.Node, function: Any, args: Any, kwargs: Any) -> Any:
+    if function is torch.ops.aten._assert_tensor_metadata.default:  # it asserts the old dtype
+        return None
+    args, kwargs = fx.node.map_aggregate((args, kwargs), promote)
+    return fx.node.map_aggregate(function(*args, **kwargs), promote)
+
+
+# Promotes every float tensor, constant and cast of a graph.
+FLOAT64 = Evaluator(fetch=_fetch_in_float64, call=_call_in_float64)
+
+
+def random_signs(seed: int) -> Signs:
+    """Return a source of random signs, which are the same for the same seed."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def signs(shape: torch.Size) -> torch.Tensor:
+        bits = torch.empty(shape, dtype=torch.float64).bernoulli_(generator=generator)
+        return bits.mul_(2).sub_(1)
+
+    return signs
 
 
 def is_step(node: fx.Node) -> bool:
-    """Whether the operator's result jumps as a float input changes, as `floor` and comparisons do."""
-    reads_floats = any(is_float(source.meta.get("val")) for source in node.all_input_nodes)
-    if not op_name(node) or not reads_floats or qdq.is_qdq(node):
-        return False
+    """Return whether the operator's result jumps as a float input changes."""
     value = node.meta.get("val")
-    by_name = short_op(op_name(node)) in _STEPS or node.kwargs.get("rounding_mode") is not None
-    return isinstance(value, torch.Tensor) and (by_name or not (value.is_floating_point() or value.is_complex()))
-
-
-class Adjusting(fx.Interpreter):
-    """`adjust` gets each operator's node with its inputs and its result, and gives the result to go on with."""
-
-    def __init__(self, *args: Any, adjust: Adjust | None = None, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self._adjust = adjust
-
-    def run_node(self, n: fx.Node) -> Any:
-        result = super().run_node(n)
-        if self._adjust is None or not op_name(n):
-            return result
-        return self._adjust(n, [self.env[source] for source in n.all_input_nodes], result)
-
-    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        value = super().get_attr(target, args, kwargs)
-        return type(self)(value, adjust=self._adjust).run if isinstance(value, fx.GraphModule) else value
-
-
-class Float64(Adjusting):
-    """Promotes every float tensor, constant and cast of a graph, its branches included."""
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is torch.ops.aten._assert_tensor_metadata.default:
-            return None
-        args = fx.node.map_aggregate(args, promote)
-        return fx.node.map_aggregate(target(*args, **fx.node.map_aggregate(kwargs, promote)), promote)
-
-    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return promote(super().get_attr(target, args, kwargs))
+    if not op_name(node) or qdq.is_qdq(node) or not isinstance(value, torch.Tensor):
+        return False
+    if not any(is_float(source.meta.get("val")) for source in node.all_input_nodes):
+        return False
+    gives_integers = not value.is_floating_point() and not value.is_complex()
+    return gives_integers or has_fact(node, Fact.STEP) or node.kwargs.get("rounding_mode") is not None
 
 
 class RoundingErrors:
-    """An `adjust` that moves each result which `dtype` would round by the relative amount `size`.
+    """An `adjust` hook that moves each result which `dtype` would round, by the relative amount `size`.
 
-    The dequantize nodes in `computed` are moved by one step of their scale.
+    After a quantized operator, the error is one step of its scale. `computed` holds those dequantize nodes.
+    The hook also notes how each step falls, for `repeat_steps`.
     """
 
     def __init__(self, dtype: torch.dtype, size: float, signs: Signs, computed: Container[fx.Node] = ()) -> None:
-        self._dtype, self._size, self._signs, self._computed = dtype, size, signs, computed
-        self.steps: StepResults = defaultdict(deque)
+        self._dtype = dtype
+        self._size = size
+        self._signs = signs
+        self._computed = computed
+        self._steps: dict[fx.Node, deque[torch.Tensor]] = defaultdict(deque)  # in the order of the calls
 
     def __call__(self, node: fx.Node, inputs: list[Any], result: Any) -> Any:
-        if is_step(node):
-            self.steps[node].append(result.clone())
+        if not op_name(node):
             return result
-        if node in self._computed and (params := qdq.static_params(node)):
-            return result.add_(params.scale * self._signs(result.shape))
-        return pytree.tree_map(lambda value: self._moved(node, inputs, value) if is_float(value) else value, result)
+        if is_step(node):
+            self._steps[node].append(result.clone())
+            return result
+        if node in self._computed:
+            params = qdq.static_params(node)
+            if params:
+                return result.add_(params.scale * self._signs(result.shape))
+        return pytree.tree_map(lambda value: self._moved(node, inputs, value), result)
 
-    def _moved(self, node: fx.Node, inputs: list[Any], value: torch.Tensor) -> torch.Tensor:
-        signs = self._signs(value.shape)
-        others = [tensor for tensor in pytree.tree_leaves(inputs) if is_float(tensor) and tensor is not value]
-        in_place = any(tensor is value for tensor in inputs)
-        if in_place and not node.target._schema.is_mutable:  # type: ignore[union-attr]
+    def repeat_steps(self, node: fx.Node, inputs: list[Any], result: Any) -> Any:
+        """An `adjust` hook for a second run. Each step falls as it did with the errors, and all else is exact."""
+        if self._steps.get(node):
+            noted = self._steps[node].popleft()
+            if noted.shape == result.shape:
+                result.copy_(noted)
+        return result
+
+    def _moved(self, node: fx.Node, inputs: list[Any], value: Any) -> Any:
+        """Return one result of an operator with its error."""
+        if not is_float(value):
             return value
-        if short_op(op_name(node)) == "gelu" and not in_place:  # x (1 + erf) / 2, and the sum cancels where x < 0
+        signs = self._signs(value.shape)
+        is_an_input = any(tensor is value for tensor in inputs)
+        if is_an_input and not schema_of(node).is_mutable:
+            return value
+        if short_op(op_name(node)) == "gelu" and not is_an_input:  # x (1 + erf) / 2, and the sum cancels where x < 0
             return value + self._size * signs * inputs[0] / 2
-        if short_op(op_name(node)) not in _APPROXIMATED:
+        if not has_fact(node, Fact.APPROXIMATED):
+            # Plain arithmetic gives a round result exactly.
             inexact = value.isfinite() & (value != value.to(self._dtype))
-            if not inexact.any() or _is_among(value[inexact][0], others):
+            if not inexact.any() or _was_only_picked(value[inexact][0], value, inputs):
                 return value
             signs = signs * inexact
-        return (value.mul_ if in_place else value.mul)((1 + self._size * signs).to(value.dtype))
+        factor = (1 + self._size * signs).to(value.dtype)
+        if is_an_input:
+            return value.mul_(factor)
+        return value * factor
 
 
-def _is_among(element: torch.Tensor, tensors: Sequence[torch.Tensor]) -> bool:
-    """An operator that only moves or picks values, as `view` and `max` do, rounds nothing."""
-    return any(bool((tensor.abs() == element.abs()).any()) for tensor in tensors)
-
-
-class GivenSteps:
-    """An `adjust` that gives each step the result that it had in another run, and leaves all else exact."""
-
-    def __init__(self, steps: StepResults) -> None:
-        self._steps = steps
-
-    def __call__(self, node: fx.Node, inputs: list[Any], result: Any) -> Any:
-        if self._steps.get(node) and (given := self._steps[node].popleft()).shape == result.shape:
-            result.copy_(given)
-        return result
+def _was_only_picked(element: torch.Tensor, result: torch.Tensor, inputs: list[Any]) -> bool:
+    """Return whether an element of a result is among the inputs. `view` and `max`, for example, round nothing."""
+    others = [tensor for tensor in pytree.tree_leaves(inputs) if is_float(tensor) and tensor is not result]
+    return any(bool((tensor.abs() == element.abs()).any()) for tensor in others)
 
 
 def with_other_steps(replay: Replay, run: Callable[[Adjust], list[Outputs]], dtype: torch.dtype) -> list[list[Outputs]]:
-    """Runs in which steps, such as `floor`, fall as they may after the errors that a backend is allowed before them."""
-    graphs = [module.graph for module in replay.module.modules() if isinstance(module, fx.GraphModule)]
-    if not any(is_step(node) for graph in graphs for node in graph.nodes):
+    """Return runs in which the steps fall as they may, after the errors that a backend is allowed before them."""
+    if not any(is_step(node) for graph in replay.graphs for node in graph.nodes):
         return []
-    computed = {node for node, lineage in qdq.lineages(replay.graph).items() if lineage.roundings > 1}
-    computed, runs = set(filter(qdq.is_dequantize, computed)), []
-    all_one_way: list[Signs] = [torch.ones, lambda shape: -torch.ones(shape)]
-    for signs in (*all_one_way, *map(random_signs, range(_STEP_DRAWS))):
-        run(errors := RoundingErrors(dtype, limit_for(dtype) * torch.finfo(dtype).eps, signs, computed))
-        runs.append(run(GivenSteps(errors.steps)))
+    lineages = qdq.lineages(replay.graph)
+    computed = {node for node, lineage in lineages.items() if qdq.is_dequantize(node) and lineage.roundings > 1}
+    size = limit_for(dtype) * torch.finfo(dtype).eps
+    draws: list[Signs] = [torch.ones, lambda shape: -torch.ones(shape)]
+    draws += [random_signs(seed) for seed in range(_RANDOM_DRAWS)]
+    runs = []
+    for signs in draws:
+        errors = RoundingErrors(dtype, size, signs, computed)
+        run(errors)
+        runs.append(run(errors.repeat_steps))
     return [outputs for outputs in runs if outputs]
 
 
 def without_jumps(actual: torch.Tensor, exact: torch.Tensor, others: Sequence[torch.Tensor]) -> torch.Tensor:
-    """`actual`, less what steps that went the other way explain. `others` are the outputs of runs in which some did.
+    """Return `actual`, less what steps that went the other way explain. `others` come from runs in which some did.
 
     An element that takes two values must be near one of them. One that takes more depends on several steps, and
-    the runs show only a few of their combinations, so it may lie anywhere in three times their range.
+    the runs show only a few of their combinations. So it may lie anywhere in three times their range.
     """
     others = [other for other in others if other.shape == exact.shape]
-    runs, got = torch.stack([exact, *others]).double(), actual.double()
+    runs = torch.stack([exact, *others]).double()
     low, high = runs.amin(0), runs.amax(0)
+    got = actual.double()
     nearer = torch.where((got - low).abs() <= (got - high).abs(), low, high)
-    two_values = ((runs == low) | (runs == high)).all(0)
-    explained = torch.where(two_values, nearer, got.clamp(2 * low - high, 2 * high - low))
+    takes_two_values = ((runs == low) | (runs == high)).all(0)
+    explained = torch.where(takes_two_values, nearer, got.clamp(2 * low - high, 2 * high - low))
     moved = (exact.double() + (got - explained)).to(actual.dtype)
-    return torch.where(runs.isfinite().all(0) & (low != high), moved, actual)
+    jumps = runs.isfinite().all(0) & (low != high)
+    return torch.where(jumps, moved, actual)

@@ -10,12 +10,12 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from etsuite.evaluator.nodes import BOOKKEEPING, computing, count, delegates_of, nodes_of
-from etsuite.evaluator.replay import op_name
+from etsuite.evaluator.core import Evaluator
+from etsuite.evaluator.nodes import computing as computing  # old name
+from etsuite.evaluator.nodes import nodes_of as nodes_of  # old name
+from etsuite.evaluator.nodes import op_name
+from etsuite.operator_facts import BOOKKEEPING, short_op
 from etsuite.oracle.reference import Reference
-from etsuite.reports.results.record import short_op
-
-__all__ = ["computing", "core_ops", "count", "credited", "delegates_of", "in_float", "nodes_of"]
 
 
 @functools.cache
@@ -23,7 +23,19 @@ def _core_decompositions() -> dict[Any, Any]:
     return dict(torch.export.default_decompositions().decomp_table)
 
 
+def _decomposition_of(function: Any) -> Any:
+    """Return what decomposes an operator towards core ATen, or None."""
+    if function in _core_decompositions():
+        return _core_decompositions()[function]
+    # A decomposition may itself call a composite, such as `to`, which is no core operator either.
+    if isinstance(function, torch._ops.OpOverload) and torch.Tag.core not in function.tags:
+        return function.decompose
+    return None
+
+
 class _CoreRecorder(TorchDispatchMode):
+    """Decomposes the operators that are called, and notes those that are left."""
+
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -31,35 +43,39 @@ class _CoreRecorder(TorchDispatchMode):
         self.seen: set[str] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # A decomposition may itself call a composite, such as `to`, which is no core operator either.
-        composite = (
-            func.decompose if isinstance(func, torch._ops.OpOverload) and torch.Tag.core not in func.tags else None
-        )
-        if decompose := _core_decompositions().get(func, composite):
+        kwargs = kwargs or {}
+        decompose = _decomposition_of(func)
+        if decompose:
             with self:
-                if (result := decompose(*args, **(kwargs or {}))) is not NotImplemented:
-                    return result
+                result = decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
         self.seen.add(str(func))
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def core_ops(reference: Reference) -> set[str]:
-    """The operators after core decomposition. Decomposing a real run is some 30 times quicker than tracing one."""
+    """Return the operators that the first sample runs, after core decomposition.
+
+    Decomposing a real run is some 30 times quicker than tracing one.
+    """
     recorder = _CoreRecorder()
 
-    class Recording(fx.Interpreter):
-        def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-            with recorder, enable_python_dispatcher():
-                return target(*args, **kwargs)
+    def record(node: fx.Node, function: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(node.target, torch._ops.HigherOrderOperator):  # the operators inside it come here by themselves
+            return function(*args, **kwargs)
+        with recorder, enable_python_dispatcher():
+            return function(*args, **kwargs)
 
     with contextlib.suppress(Exception):  # a faulty decomposition is for the lower stage to report
-        reference.replay.run(reference.samples[:1], Recording)
+        reference.replay.run(reference.samples[:1], Evaluator(call=record))
     return {name for name in recorder.seen if name.startswith("aten.") and not name.startswith(BOOKKEEPING)}
 
 
 def _origins(node: fx.Node) -> set[str]:
-    """Short names of the node's operator, and of those that it was decomposed from."""
-    names, sources = {short_op(op_name(node))}, list(node.meta.get("from_node") or ())
+    """Return the short names of the node's operator, and of those that it was decomposed from."""
+    names = {short_op(op_name(node))}
+    sources = list(node.meta.get("from_node") or ())
     while sources:
         source = sources.pop()
         sources += source.from_node
@@ -69,16 +85,22 @@ def _origins(node: fx.Node) -> set[str]:
 
 
 def credited(about: Iterable[str], taken: list[fx.Node], left: list[fx.Node]) -> list[str]:
-    """The operators of which the backend took everything. One that was optimized away counts if nothing is left."""
+    """Return the operators of which the backend took everything.
+
+    One that was optimized away counts if nothing is left.
+    """
     if not taken:
         return []
     left = [node for node in left if not op_name(node).startswith("dim_order_ops.") or node.meta.get("from_node")]
-    took, remains = (set().union(*map(_origins, nodes)) for nodes in (taken, left))
-    return [op for op in about if not left or (op in took and op not in remains)]
+    if not left:
+        return list(about)
+    took = set().union(*map(_origins, taken))
+    remains = set().union(*map(_origins, left))
+    return [op for op in about if op in took and op not in remains]
 
 
 def in_float(credited: Iterable[str], taken: list[fx.Node], unquantized: list[fx.Node]) -> list[str]:
-    """Those of the credited operators that stayed in float. `unquantized` holds nodes of the quantized graph."""
+    """Return the credited operators that stayed in float. `unquantized` holds nodes of the quantized graph."""
     names = {short_op(op_name(node)) for node in unquantized}
     # The lowered graph knows what `convolution` was called before: `conv2d`.
     origins = [_origins(node) for node in taken]

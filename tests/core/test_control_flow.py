@@ -1,9 +1,16 @@
 import torch
+import torch.ao.quantization.fx._decomposed
 
 from etsuite.cases.catalogue import built_in_cases
-from etsuite.evaluator.replay import Replay, branch_of
+from etsuite.evaluator.nodes import branch_of
+from etsuite.evaluator.replay import Replay
 from etsuite.oracle import qdq
+from etsuite.oracle.judge import Oracle, QuantizedReference
+from etsuite.oracle.reference import Reference
 from etsuite.pipeline.job import Job
+from etsuite.pipeline.operators import core_ops
+
+QUANTIZED = torch.ops.quantized_decomposed
 
 
 def export_cond(module, first):
@@ -22,14 +29,32 @@ def test_a_replay_does_not_follow_later_edits_of_a_branch(module):
     assert outputs.values[0].tolist() == [2, 2, 2]
 
 
-def test_an_output_that_was_quantized_only_inside_a_branch_counts_as_quantized(module):
-    import torch.ao.quantization.fx._decomposed
+def rounded(x, scale=0.1):
+    options = (scale, 0, -128, 127, torch.int8)
+    return QUANTIZED.dequantize_per_tensor(QUANTIZED.quantize_per_tensor(x, *options), *options)
 
-    ops, options = torch.ops.quantized_decomposed, (0.1, 0, -128, 127, torch.int8)
-    replay = Replay(
-        export_cond(module, lambda y: ops.dequantize_per_tensor(ops.quantize_per_tensor(y, *options), *options))
-    )
+
+def test_an_output_that_was_quantized_only_inside_a_branch_counts_as_quantized(module):
+    replay = Replay(export_cond(module, lambda y: rounded(y)))
     assert qdq.lineages(replay.graph)[replay.output_nodes[0]] == qdq.Lineage(8, 1)
+
+
+def test_the_noise_of_a_model_that_came_quantized_includes_its_branches(module):
+    program = export_cond(module, lambda y: rounded(y, scale=0.5))
+    samples = [[torch.tensor(True), torch.tensor([0.2, 0.7, 1.3])]]
+    quantized = QuantizedReference(Replay(program), samples, came_quantized=True)
+    graph = quantized.runs[0].values[0]
+    assert graph.tolist() == [0, 0.5, 1.5]
+    oracle = Oracle(Reference(program, samples, [[graph]]), "float32", quantized)
+    # The noise is 0.2, so a backend that skips this rounding is within it.
+    assert oracle.judge([[samples[0][1]]]).finding.verdict == "pass"
+    assert oracle.judge([[graph + 2]]).finding.verdict == "mismatch"
+    assert torch.equal(quantized.unrounded[0].values[0], samples[0][1])
+
+
+def test_the_core_operators_of_a_case_include_those_of_the_branch_that_it_takes(module):
+    program = export_cond(module, lambda y: torch.square(y))
+    assert core_ops(Reference(program, [[torch.tensor(True), torch.ones(3)]], [])) == {"aten.pow.Tensor_Scalar"}
 
 
 def test_a_quantized_scan_is_judged_and_a_while_loop_has_no_kernel(pool, registry):

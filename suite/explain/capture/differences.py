@@ -7,7 +7,7 @@ import msgspec
 import torch
 from torch import fx
 
-from etsuite.evaluator.replay import op_name
+from etsuite.evaluator.nodes import op_name
 from etsuite.explain.capture.answers import same_value
 from etsuite.explain.capture.evaluation import Overwrite
 from etsuite.explain.capture.listing import Listing, list_graph
@@ -16,35 +16,33 @@ from etsuite.explain.capture.recorder import Step
 from etsuite.explain.capture.snapshot import Snapshot, extra_metadata, stable_repr
 from etsuite.explain.capture.source import describe_node, target_name, within
 from etsuite.explain.dialect import Dialect
+from etsuite.operator_facts import PLUMBING, STANDARD_NAMESPACES
 
-# Where operators and functions come from that mean the same to every backend.
-_STANDARD = (
-    "aten", "prims", "quantized_decomposed", "dim_order_ops", "executorch_prim", "EDGE_DO_NOT_DECOMP",
-    "torch", "torchao", "executorch", "_operator", "math", "builtins",
-)  # fmt: skip
 _SHOWN, _SHOWN_CONSTANTS = 6, 3  # nodes on each side
-_MOVES = ("permute", "view", "transpose", "reshape", "clone", "getitem", "to_copy", "to_dim_order_copy", "alloc")
 
 
 def unexplained(graph: Snapshot, dialect: Dialect) -> Counter[tuple[str, str]]:
-    """The metadata that the dialect does not cover, and the operators that run on the backend's own word."""
+    """Count the metadata that the dialect does not cover, and the operators that run on the backend's own word."""
     found: Counter[tuple[str, str]] = Counter()
     for node in graph.nodes():
         noted = [(key, value) for key, value in extra_metadata(node).items() if key not in dialect.metadata]
         found.update((f"the metadata {key}", stable_repr(value)) for key, value in noted)
         module = getattr(node.target, "__module__", None) or ""
         namespace = op_name(node).partition(".")[0] or module.partition(".")[0]
-        if node.op == "call_function" and namespace not in (*_STANDARD, *dialect.namespaces):
+        if node.op == "call_function" and namespace not in (*STANDARD_NAMESPACES, *dialect.namespaces):
             found[f"the operator {target_name(node)}", ""] += 1
     return found
 
 
 def _only_moves_data(op: str) -> bool:
-    return any(word in op.lower() for word in _MOVES)
+    return any(word in op.lower() for word in PLUMBING)
 
 
 def describe(change: Change, step: Step, before: Snapshot, old: dict[fx.Node, Any], new: dict[fx.Node, Any]) -> None:
-    """`old` and `new` hold the values of the nodes before and after the step, where those are known."""
+    """Fill in a change: the nodes that the step removed and added, and the line that did so.
+
+    `old` and `new` hold the values of the nodes before and after the step, where those are known.
+    """
     first = list_graph(before)
     second = list_graph(step.graph, first)
     lost = _astray(before, old, new)
@@ -58,9 +56,11 @@ def describe(change: Change, step: Step, before: Snapshot, old: dict[fx.Node, An
         change.nodes.append(f"  {first.lines[victim[0]]}")
     old_operators, new_operators = _operators(removed), _operators(added)[:_SHOWN]
     described = [describe_node(node) for node in (*victim, *old_operators[:_SHOWN], *new_operators)]
-    change.node = next((node for node in described if node.file), described[0] if described else None)
+    with_source = [node for node in described if node.file]
+    change.node = next(iter(with_source or described), None)
 
-    if helper := next((step.helpers[node] for node in old_operators if node in step.helpers), None):
+    helper = next((step.helpers[node] for node in old_operators if node in step.helpers), None)
+    if helper:
         change.code = within(helper, step.code)
     elif step.edits:
         places = dict(reversed(step.edits))
@@ -70,13 +70,17 @@ def describe(change: Change, step: Step, before: Snapshot, old: dict[fx.Node, An
 
 
 def _shown(sign: str, listing: Listing, nodes: list[fx.Node]) -> list[str]:
+    """Return the lines of the first few nodes, and say how many are left out."""
     constants = [node for node in nodes if node.op != "call_function"]
     chosen = [node for node in nodes if node not in constants[_SHOWN_CONSTANTS:]][:_SHOWN]
     lines = [f"{sign} {listing.lines[node]}" for node in chosen]
-    return [*lines, f"{sign} ... and {len(nodes) - len(chosen)} more"] if len(nodes) > len(chosen) else lines
+    if len(nodes) > len(chosen):
+        lines.append(f"{sign} ... and {len(nodes) - len(chosen)} more")
+    return lines
 
 
 def describe_overwrite(change: Change, graph: Snapshot, overwrite: Overwrite) -> None:
+    """Fill in a change with the three nodes of a memory plan's overlap."""
     listing = list_graph(graph)
     captions = ("This value is placed in memory:", "This one overwrites it:", "And then this node reads it:")
     for caption, node in zip(captions, overwrite, strict=True):
@@ -85,21 +89,24 @@ def describe_overwrite(change: Change, graph: Snapshot, overwrite: Overwrite) ->
 
 
 def _operators(nodes: list[fx.Node]) -> list[fx.Node]:
+    """Return the operators that compute something, or else all of them."""
     operators = [node for node in nodes if node.op == "call_function"]
     return [node for node in operators if not _only_moves_data(target_name(node))] or operators
 
 
 def _changed(listing: Listing, other: Listing) -> list[fx.Node]:
+    """Return the nodes whose lines the other listing lacks."""
     kept = set(other.lines.values())
     return [node for node, line in listing.lines.items() if line not in kept]
 
 
 def _telling(changed: list[fx.Node], astray: set[fx.Node]) -> list[fx.Node]:
+    """Return the changed nodes that went astray, or else all that changed."""
     return [node for node in changed if node in astray] or changed
 
 
 def _astray(graph: Snapshot, values: dict[fx.Node, Any], others: dict[fx.Node, Any]) -> set[fx.Node]:
-    """The nodes whose values the other graph lacks, and that lead to an output through such nodes alone."""
+    """Return the nodes whose values the other graph lacks, and that lead to an output through such nodes alone."""
     if not values or not others:
         return set()
     by_shape: dict[Any, list[torch.Tensor]] = defaultdict(list)

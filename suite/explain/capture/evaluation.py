@@ -11,9 +11,11 @@ from torch import fx
 from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
-from etsuite.evaluator.replay import fresh, op_name
+from etsuite.evaluator.core import Evaluator
+from etsuite.evaluator.nodes import op_name
 from etsuite.explain.capture.snapshot import PLACES, Snapshot
 from etsuite.explain.dialect import Dialect
+from etsuite.steps.eager import fresh
 
 
 class NodeFailed(Exception):
@@ -47,7 +49,7 @@ class Evaluation:
         self.delegate_inputs: dict[int, list[list[Any]]] = {}  # of each call, by the id of the delegate's bytes
 
     def run(self, snapshot: Snapshot, samples: Sequence[Sequence[Any]], written: Sequence[int]) -> list[list[Any]]:
-        """For each sample the outputs, and then the inputs at the positions `written`."""
+        """Return for each sample the outputs, and then the inputs at the positions `written`."""
         self._arenas = [torch.zeros(size, dtype=torch.uint8) for size in snapshot.arenas]
         rows = []
         with torch.no_grad():
@@ -58,6 +60,7 @@ class Evaluation:
         return rows
 
     def _call(self, snapshot: Snapshot, inputs: list[Any], owner: int | None) -> list[Any]:
+        """Call the program, or the delegate `owner`. Keep what it wrote, and return the user's outputs."""
         state = self._states.setdefault(owner, {})
         values = pytree.tree_leaves(self._run_graph(snapshot, inputs, state, holds_inputs=owner is None))
         positions = {node.name: at for at, node in enumerate(snapshot.inputs)}
@@ -69,77 +72,84 @@ class Evaluation:
         return [v for (kind, _), v in zip(snapshot.outputs, values, strict=True) if kind == OutputKind.USER_OUTPUT]
 
     def _run_graph(self, snapshot: Snapshot, inputs: Sequence[Any], state: dict[str, Any], holds_inputs: bool) -> Any:
-        values = dict(zip(snapshot.inputs, inputs, strict=True))
-        keep = snapshot is self.kept and not self.values
-        unread = {node: len(node.users) for node in snapshot.graph.nodes}
-        for node in snapshot.graph.nodes:
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-            if keep and self._arenas:
-                self._check_inputs(node, values)
-            if node.op == "output":
-                return args[0]
-            if constant := snapshot.constants.get(node.name):
-                if constant.name not in state:
-                    state[constant.name] = constant.value.clone()
-                values[node] = state[constant.name]
-            elif node.op == "placeholder":
-                values[node] = self._store(node, values[node]) if holds_inputs else values[node]
-            else:
-                try:
-                    values[node] = self._run_node(snapshot, node, args, kwargs)
-                except NodeFailed:
-                    raise
-                except Exception as error:
-                    raise NodeFailed(node) from error
-            if keep:
-                self.values[node] = fresh(values[node]) if self._arenas else values[node]
+        """Run one graph. `state` has its weights and buffers. If it `holds_inputs`, those go into planned memory."""
+        keeps_values = snapshot is self.kept and not self.values
+        given = dict(zip(snapshot.inputs, inputs, strict=True))
+
+        def fetch(_: Snapshot, node: fx.Node) -> Any:
+            constant = snapshot.constants.get(node.name)
+            if constant is None:
+                return self._attribute(snapshot, node)
+            if constant.name not in state:
+                state[constant.name] = constant.value.clone()
+            return state[constant.name]
+
+        def read(node: fx.Node, source: fx.Node, value: Any) -> Any:
+            if keeps_values and self._arenas:
+                self._check_for_overwrite(node, source, value)
+            return value
+
+        def adjust(node: fx.Node, _: list[Any], value: Any) -> Any:
+            if holds_inputs and node in given:
+                value = self._store(node, value)
+            if keeps_values and node.op != "output":
+                self.values[node] = fresh(value) if self._arenas else value
                 self._stored_before[node] = len(self._stored)
-            for source in node.all_input_nodes:
-                unread[source] -= 1
-                if not unread[source]:
-                    del values[source]
+            return value
 
-    def _check_inputs(self, reader: fx.Node, values: dict[fx.Node, Any]) -> None:
-        for source in reader.all_input_nodes:
-            if isinstance(value := values[source], torch.Tensor) and not self.overwrite:
-                mine, made = _addresses(value), self._stored_before[source]
-                sharing = [
-                    (at, node)
-                    for at, (node, other) in enumerate(self._stored)
-                    if max(mine.start, other.start) < min(mine.stop, other.stop)
-                ]
-                owners = [node for at, node in sharing if at < made]
-                writers = [node for at, node in sharing if at >= made]
-                if owners and writers and not torch.equal(value, self.values[source]):
-                    self.overwrite = Overwrite(owners[-1], writers[0], reader)
+        placeholders = snapshot.graph.find_nodes(op="placeholder")
+        arguments = [given[node] if node in given else fetch(snapshot, node) for node in placeholders]
+        return Evaluator(fetch=fetch, read=read, call=self._call_node, adjust=adjust).run(snapshot, arguments)
 
-    def _run_node(self, snapshot: Snapshot, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        if node.op in ("get_attr", "call_module"):
-            held = snapshot.attributes[str(node.target)]
-            if isinstance(held, Snapshot):
-                held = partial(self._run_branch, held)
-            if node.op == "get_attr":
-                return held
-            return args[0] if hasattr(held, "calculate_qparams") else held(*args, **kwargs)  # an observer only looks
-        if node.op == "call_method":
-            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+    def _attribute(self, snapshot: Snapshot, node: fx.Node) -> Any:
+        """Return the branch, delegate or module that a node names."""
+        held = snapshot.attributes[str(node.target)]
+        if isinstance(held, Snapshot):
+            return partial(self._run_branch, held)
+        return held
+
+    def _check_for_overwrite(self, reader: fx.Node, source: fx.Node, value: Any) -> None:
+        """Note it if a value has changed since it was made, because a later one was given its memory."""
+        if self.overwrite or not isinstance(value, torch.Tensor):
+            return
+        addresses = _addresses(value)
+        made_at = self._stored_before[source]
+        owners = [node for node, other in self._stored[:made_at] if _overlap(addresses, other)]
+        writers = [node for node, other in self._stored[made_at:] if _overlap(addresses, other)]
+        if owners and writers and not torch.equal(value, self.values[source]):
+            self.overwrite = Overwrite(owners[-1], writers[0], reader)
+
+    def _call_node(self, node: fx.Node, function: Any, args: Any, kwargs: Any) -> Any:
+        """Return a node's value, or raise `NodeFailed` for the innermost node that fails."""
+        try:
+            return self._compute(node, function, args, kwargs)
+        except NodeFailed:
+            raise
+        except Exception as error:
+            raise NodeFailed(node) from error
+
+    def _compute(self, node: fx.Node, function: Any, args: Any, kwargs: Any) -> Any:
+        if node.op == "call_module" and hasattr(function, "calculate_qparams"):  # an observer only looks
+            return args[0]
+        if node.op != "call_function" or node.target is torch.ops.higher_order.cond:  # a module, a method or a branch
+            return function(*args, **kwargs)
         if node.target is executorch_call_delegate:
             return self._store(node, self.run_delegate(args[0], args[1:]))
-        if node.target is torch.ops.higher_order.cond:
-            return (args[1] if args[0] else args[2])(*args[3])
         if node.target is operator.getitem:
             return args[0][args[1]]
         if op_name(node).startswith("aten._assert"):
             return None
-        if isinstance(node.target, torch._ops.OpOverload) and (outs := _out_arguments(node.target)):
+        outs = _out_arguments(function)
+        if outs:
             inputs = {name: value for name, value in kwargs.items() if name not in outs}
-            return self._store(node, node.target.overloadpacket(*args, **inputs))
+            return self._store(node, function.overloadpacket(*args, **inputs))
         return self._dialect.evaluate(node, args, kwargs)
 
     def _run_branch(self, branch: Snapshot, *inputs: Any) -> Any:
         return self._run_graph(branch, inputs, self._states.setdefault(branch, {}), holds_inputs=False)
 
     def run_delegate(self, delegate: Any, inputs: Sequence[Any]) -> list[Any]:
+        """Return a delegate's outputs, by running the graph that stands in for it."""
         handed, current = self.graphs_of(delegate)
         owner = id(delegate.processed_bytes)
         self.delegate_inputs.setdefault(owner, []).append(fresh(list(inputs)))
@@ -150,12 +160,13 @@ class Evaluation:
 
     def _store(self, node: fx.Node, result: Any) -> Any:
         """Move a node's values to where the memory plan puts them, so that a plan that overlaps them shows."""
-        if not self._arenas or not (places := node.meta[PLACES]):
+        if not self._arenas or not node.meta[PLACES]:
             return result
         values, layout = pytree.tree_flatten(result)
-        for at, (value, place) in enumerate(zip(values, places, strict=False)):
+        for at, (value, place) in enumerate(zip(values, node.meta[PLACES], strict=False)):
             if place and isinstance(value, torch.Tensor) and value.numel():
-                value, (arena, offset) = value.clone(), place
+                arena, offset = place
+                value = value.clone()  # it may lie in that memory already
                 memory = self._arenas[arena][offset : offset + value.nbytes].view(value.dtype)
                 values[at] = memory.as_strided(value.shape, value.stride()).copy_(value)
                 self._stored.append((node, _addresses(memory)))
@@ -166,7 +177,14 @@ def _addresses(tensor: torch.Tensor) -> range:
     return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
 
 
-def _out_arguments(op: torch._ops.OpOverload) -> set[str]:
+def _overlap(first: range, second: range) -> bool:
+    return max(first.start, second.start) < min(first.stop, second.stop)
+
+
+def _out_arguments(op: Any) -> set[str]:
+    """Return the names of the arguments that an operator's out variant writes its results to."""
+    if not isinstance(op, torch._ops.OpOverload):
+        return set()
     return {argument.name for argument in op._schema.arguments if argument.is_out}
 
 
@@ -180,7 +198,10 @@ def _output_values(snapshot: Snapshot) -> list[Any]:
 
 
 def _is_in_memory_order(old: Any, new: Any) -> bool:
-    """A delegate is handed bytes. So a pass may declare a channels_last tensor as the NHWC tensor that it is."""
+    """Return whether `new` is `old`, with its dimensions in the order in which they lie in memory.
+
+    A delegate is handed bytes. So a pass may declare a channels_last tensor as the NHWC tensor that it is.
+    """
     if not isinstance(old, torch.Tensor) or not isinstance(new, torch.Tensor) or old.is_contiguous():
         return False
     return new.is_contiguous() and str(list(new.shape)) == str([old.shape[dim] for dim in old.dim_order()])
@@ -192,12 +213,18 @@ def _has_other_rank(value: Any, declared: Any) -> bool:
 
 
 def _as_taken(value: Any, old: Any, new: Any) -> Any:
+    """Return a delegate's input as its graph now declares it. `old` and `new` are the two declarations."""
     if _is_in_memory_order(old, new):
         return value.permute(old.dim_order()).contiguous()
-    return value.reshape([int(size) for size in new.shape]) if _has_other_rank(value, new) else value
+    if _has_other_rank(value, new):
+        return value.reshape([int(size) for size in new.shape])
+    return value
 
 
 def _as_returned(value: Any, old: Any, new: Any) -> Any:
+    """Return a delegate's output as the program around it expects it."""
     if _is_in_memory_order(old, new):
         return value.permute([old.dim_order().index(dim) for dim in range(old.dim())])
-    return value.reshape([int(size) for size in old.shape]) if _has_other_rank(value, old) else value
+    if _has_other_rank(value, old):
+        return value.reshape([int(size) for size in old.shape])
+    return value

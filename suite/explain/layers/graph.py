@@ -6,17 +6,17 @@ given to its owners to apply.
 """
 
 import copy
-import functools
 from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from etsuite.evaluator.replay import fresh
+from etsuite.evaluator.core import Evaluator, fetch_attribute
+from etsuite.evaluator.nodes import arguments_of
 from etsuite.oracle import qdq
+from etsuite.steps.eager import fresh
 
 ANNOTATION = "quantization_annotation"
 
@@ -24,52 +24,60 @@ ANNOTATION = "quantization_annotation"
 Watcher = Callable[[fx.Node, Any, Any], None]
 
 
-@dataclass(frozen=True)
 class Rounding:
-    """A quantize node, the dequantize node after it, and whatever chooses their scale."""
+    """A quantize node, the dequantize node after it, and whatever chooses their scale. Call it to round a value."""
 
-    dequantize: Any
-    module: fx.GraphModule
-
-    @property
-    def quantize(self) -> Any:
-        return self.dequantize.args[0]
+    def __init__(self, dequantize: Any, module: fx.GraphModule) -> None:
+        self.quantize = dequantize.args[0]
+        self._module = module
+        self._nodes = _needed_for(dequantize, given=self.quantize.args[0])
+        self._rounded_weight: torch.Tensor | None = None
 
     @property
     def scale(self) -> float | None:
         """The largest step, or None if it is chosen at run time."""
-        names = [argument.name for argument in self.quantize.target._schema.arguments]
-        scale = next(value for name, value in zip(names, self.quantize.args, strict=False) if name.startswith("scale"))
+        scale = next(value for name, value in arguments_of(self.quantize).items() if name.startswith("scale"))
         if not isinstance(scale, fx.Node):
             return float(scale)
-        return float(self._attribute(scale).max()) if scale.op == "get_attr" else None
+        if scale.op == "get_attr":
+            return float(fetch_attribute(self._module, scale).max())
+        return None
 
     def __call__(self, value: torch.Tensor) -> torch.Tensor:
-        return self._evaluate(self.dequantize, {self.quantize.args[0]: value})
+        if not isinstance(value, torch.nn.Parameter):
+            return self._round(value)
+        if self._rounded_weight is None:  # a weight never changes
+            self._rounded_weight = self._round(value)
+        return self._rounded_weight
 
-    def _evaluate(self, node: Any, known: dict[fx.Node, Any]) -> Any:
-        if node not in known and node.op == "get_attr":
-            known[node] = self._attribute(node)
-        elif node not in known:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: self._evaluate(source, known))
-            known[node] = node.target(*args, **kwargs)
-        return known[node]
+    def _round(self, value: torch.Tensor) -> torch.Tensor:
+        evaluator = Evaluator()
+        values = {self.quantize.args[0]: value}
+        for node in self._nodes:
+            values[node] = evaluator.run_node(self._module, node, values)
+        return values[self._nodes[-1]]
 
-    def _attribute(self, node: fx.Node) -> Any:
-        return functools.reduce(getattr, str(node.target).split("."), self.module)
+
+def _needed_for(node: fx.Node, given: fx.Node) -> list[fx.Node]:
+    """Return the nodes that compute `node` from `given`, each after its sources."""
+    if node is given:
+        return []
+    earlier = [needed for source in node.all_input_nodes for needed in _needed_for(source, given)]
+    return list(dict.fromkeys([*earlier, node]))
 
 
 class SwitchableGraph:
-    """`converted` must still hold its float weights, and `original` names its nodes from before it was converted.
+    """A converted graph without its pairs, and the roundings that each node applies in their place.
 
+    `converted` must still hold its float weights, and `original` names its nodes from before it was converted.
     `written` has the positions of the inputs that the model writes to.
     """
 
     def __init__(self, converted: fx.GraphModule, original: Set[str], written: Sequence[int]) -> None:
-        self.module, self._written = converted, written
+        self._module = converted
+        self._written = written
         self.outputs: dict[str, Rounding] = {}  # by node
         self.inputs: dict[str, dict[str, Rounding]] = {}  # by node, and then by the node that feeds it
-        self.rounded_weights: dict[fx.Node, torch.Tensor] = {}  # by quantize node, since they never change
         pairs = {
             node.name: Rounding(node, converted)
             for node in converted.graph.nodes
@@ -78,8 +86,9 @@ class SwitchableGraph:
         self.graph = _without(converted.graph, pairs.keys(), original)
         kept = {node.name for node in self.graph.nodes}
         for node in converted.graph.nodes:
-            for source in node.all_input_nodes if node.name in kept else ():
-                self._assign(node, source, pairs)
+            if node.name in kept:
+                for source in node.all_input_nodes:
+                    self._assign(node, source, pairs)
 
     def _assign(self, node: fx.Node, source: fx.Node, pairs: dict[str, Rounding]) -> None:
         """Give the pairs on the way into a node to their owners. There are two where the owners' scales differ."""
@@ -98,26 +107,68 @@ class SwitchableGraph:
             self.inputs.setdefault(node.name, {})[source.name] = chain[-1]
 
     def rounds(self, node: fx.Node) -> bool:
+        """Return whether a node owns any rounding."""
         return node.name in self.outputs or node.name in self.inputs
 
     def run(
         self, samples: Sequence[Sequence[Any]], in_float: Set[str], watch: Watcher | None = None
     ) -> list[list[Any]]:
-        """For each flat sample, the flat outputs and then the written inputs, with the named nodes left in float."""
-        running, rows = _Run(self, in_float, watch), []
+        """Return for each flat sample the flat outputs and the written inputs, with the named nodes left in float."""
+        evaluator = self._evaluator(in_float, watch)
+        rows = []
         for sample in samples:
             inputs = fresh(list(sample))
             with torch.no_grad():
-                outputs = pytree.tree_leaves(running.run(*inputs, enable_io_processing=False))
+                outputs = pytree.tree_leaves(evaluator.run(self, inputs))
             rows.append(fresh([*outputs, *(inputs[at] for at in self._written)]))
         return rows
 
+    def _evaluator(self, in_float: Set[str], watch: Watcher | None) -> Evaluator:
+        """Return an evaluator in which each node applies its own roundings, unless it is in float.
+
+        The hooks leave branches and loops alone. Those still have their pairs, and their nodes reuse our names.
+        """
+        buffers = fresh(dict(self._module.named_buffers(remove_duplicate=False)))  # a model may change them
+
+        def is_switched_on(node: fx.Node) -> bool:
+            return node.graph is self.graph and node.name not in in_float
+
+        def output_rounding(node: fx.Node) -> Rounding | None:
+            return self.outputs.get(node.name) if is_switched_on(node) else None
+
+        def fetch(module: Any, node: fx.Node) -> Any:
+            if module is not self:
+                return fetch_attribute(module, node)
+            if node.target in buffers:
+                return buffers[node.target]
+            return fetch_attribute(self._module, node)
+
+        def round_input(node: fx.Node, source: fx.Node, value: Any) -> Any:
+            rounding = self.inputs.get(node.name, {}).get(source.name)
+            if rounding is None or not is_switched_on(node):
+                return value
+            applied = output_rounding(source)
+            if applied and applied.quantize is rounding.quantize:
+                return value
+            return rounding(value)
+
+        def round_output(node: fx.Node, _: list[Any], exact: Any) -> Any:
+            rounding = output_rounding(node)
+            rounded = rounding(exact) if rounding else exact
+            if watch and node.graph is self.graph:
+                watch(node, exact, rounded)
+            return rounded
+
+        return Evaluator(fetch=fetch, read=round_input, adjust=round_output)
+
 
 def _rounds(spec: Any) -> bool:
+    """Return whether a quantizer's spec asks for anything but float32."""
     return spec is not None and getattr(spec, "dtype", None) != torch.float32
 
 
 def _without(graph: fx.Graph, dequantizes: Set[str], original: Set[str]) -> fx.Graph:
+    """Return a copy of a graph without the pairs that end in these dequantize nodes."""
     plain = copy.deepcopy(graph)
     for node in plain.nodes:
         if node.name in dequantizes:
@@ -126,44 +177,3 @@ def _without(graph: fx.Graph, dequantizes: Set[str], original: Set[str]) -> fx.G
         if node.name not in original and node.op != "output" and not node.users:
             plain.erase_node(node)
     return plain
-
-
-class _Run(fx.Interpreter):
-    def __init__(self, switchable: SwitchableGraph, in_float: Set[str], watch: Watcher | None) -> None:
-        super().__init__(switchable.module, graph=switchable.graph)
-        self.extra_traceback = False
-        self._switchable, self._in_float, self._watch = switchable, in_float, watch
-        self._buffers = fresh(dict(switchable.module.named_buffers(remove_duplicate=False)))  # a model may change them
-
-    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return self._buffers[target] if target in self._buffers else self.fetch_attr(target)
-
-    def run_node(self, node: fx.Node) -> Any:
-        exact = super().run_node(node)
-        rounding = self._output_rounding(node)
-        rounded = self._round(rounding, exact) if rounding else exact
-        if self._watch:
-            self._watch(node, exact, rounded)
-        return rounded
-
-    def fetch_args_kwargs_from_env(self, node: fx.Node) -> Any:
-        roundings = {} if node.name in self._in_float else self._switchable.inputs.get(node.name, {})
-
-        def operand(source: fx.Node) -> Any:
-            rounding, applied = roundings.get(source.name), self._output_rounding(source)
-            if rounding is None or (applied and applied.quantize is rounding.quantize):
-                return self.env[source]
-            return self._round(rounding, self.env[source])
-
-        return fx.map_arg(node.args, operand), fx.map_arg(node.kwargs, operand)
-
-    def _output_rounding(self, node: fx.Node) -> Rounding | None:
-        return None if node.name in self._in_float else self._switchable.outputs.get(node.name)
-
-    def _round(self, rounding: Rounding, value: torch.Tensor) -> torch.Tensor:
-        if not isinstance(value, torch.nn.Parameter):
-            return rounding(value)
-        weights = self._switchable.rounded_weights
-        if rounding.quantize not in weights:
-            weights[rounding.quantize] = rounding(value)
-        return weights[rounding.quantize]

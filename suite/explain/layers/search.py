@@ -11,30 +11,33 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 _MAX_TRIES = 128  # of smaller sets, to prove that there is none
-_SPARES, _CANDIDATES = 6, 4
+_SPARES = 6  # larger sets
+_CANDIDATES = 4  # layers that are tried for each of those
 
 
 def smallest_set(orders: Sequence[Sequence[int]], enough: Callable[[frozenset[int]], bool]) -> tuple[list[int], bool]:
-    """The set, and whether every smaller one was tried.
+    """Return the smallest set found that is `enough`, and whether every smaller one was tried.
 
     Each order holds all the layers, the most suspect first. All of them together must be enough, and none must not.
     """
-    found = min((_pruned(_shortest_prefix(order, enough), enough) for order in orders), key=len)
+    candidates = [_pruned(_shortest_prefix(order, enough), enough) for order in orders]
+    found = min(candidates, key=len)
     layers, tries = orders[0], 0
     for size in range(1, len(found)):
-        # Single layers cost nothing: the ranking has tried them.
-        tries += math.comb(len(layers), size) if size > 1 else 0
+        if size > 1:  # single layers cost nothing: the ranking has tried them
+            tries += math.comb(len(layers), size)
         if tries > _MAX_TRIES:
             return found, False
-        if smaller := next((group for group in itertools.combinations(layers, size) if enough(frozenset(group))), None):
-            return list(smaller), True
+        for smaller in itertools.combinations(layers, size):
+            if enough(frozenset(smaller)):
+                return list(smaller), True
     return found, True
 
 
 def larger_sets(
     start: Sequence[int], order: Sequence[int], snr: Callable[[frozenset[int]], float]
 ) -> Iterator[list[int]]:
-    """Sets that grow by one layer at a time, for a backend that rounds a little worse than eager does."""
+    """Yield sets that grow by one layer at a time, for a backend that rounds a little worse than eager does."""
     chosen = list(start)
     for _ in range(min(_SPARES, len(order) - len(start))):
         candidates = [layer for layer in order if layer not in chosen][:_CANDIDATES]
@@ -43,14 +46,17 @@ def larger_sets(
 
 
 def _shortest_prefix(order: Sequence[int], enough: Callable[[frozenset[int]], bool]) -> list[int]:
+    """Return the fewest layers from the start of the order that are enough."""
     size = bisect.bisect_left(range(len(order)), True, lo=1, key=lambda size: enough(frozenset(order[:size])))
     return list(order[:size])
 
 
 def _pruned(layers: list[int], enough: Callable[[frozenset[int]], bool]) -> list[int]:
+    """Return the layers without those that are not needed."""
     kept = list(layers)
     for layer in reversed(layers):
         if enough(frozenset(kept) - {layer}):
             kept.remove(layer)
-    # Errors can cancel, so dropping one layer may have made another needless.
-    return kept if kept == layers else _pruned(kept, enough)
+    if kept == layers:
+        return kept
+    return _pruned(kept, enough)  # errors can cancel, so dropping one layer may have made another needless
