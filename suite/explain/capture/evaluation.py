@@ -1,7 +1,7 @@
 """Runs a snapshot in eager, with its delegates and its memory plan."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -36,10 +36,17 @@ class Overwrite(NamedTuple):
 class Evaluation:
     """One loaded program: its state lasts from call to call."""
 
-    def __init__(self, dialect: Dialect, graphs_of: Callable[[Any], tuple[Snapshot, Snapshot]]) -> None:
-        """`graphs_of` gives the graph that a delegate was handed, and the graph to run in its place."""
+    def __init__(
+        self, dialect: Dialect, graphs_of: Callable[[Any], tuple[Snapshot, Snapshot]], shared: Collection[str] = ()
+    ) -> None:
+        """`graphs_of` gives the graph that a delegate was handed, and the graph to run in its place.
+
+        `shared` names the buffers that all the methods have in common.
+        """
         self._dialect, self.graphs_of = dialect, graphs_of
-        self._states: dict[Any, dict[str, Any]] = {}
+        self._states: dict[Any, dict[str, Any]] = {}  # by method, delegate or branch
+        self._shared_names = shared
+        self._shared: dict[str, Any] = {}
         self._arenas: list[torch.Tensor] = []
         self.kept: Snapshot | None = None  # the graph whose values go into `values`, on its first call
         self.values: dict[fx.Node, Any] = {}
@@ -48,21 +55,21 @@ class Evaluation:
         self._stored_before: dict[fx.Node, int] = {}
         self.delegate_inputs: dict[int, list[list[Any]]] = {}  # of each call, by the id of the delegate's bytes
 
-    def run(self, snapshot: Snapshot, samples: Sequence[Sequence[Any]], written: Sequence[int]) -> list[list[Any]]:
-        """Return for each sample the outputs, and then the inputs at the positions `written`."""
+    def call(self, method: str, snapshot: Snapshot, inputs: Sequence[Any], written: Sequence[int]) -> list[Any]:
+        """Call one method. Return its outputs, and then the inputs at the positions `written`."""
         self._arenas = [torch.zeros(size, dtype=torch.uint8) for size in snapshot.arenas]
-        rows = []
+        self._stored = []
+        state = self._states.setdefault(method, {})
+        state.update(self._shared)
+        copies = fresh(list(inputs))
         with torch.no_grad():
-            for sample in samples:
-                inputs = fresh(list(sample))
-                outputs = self._call(snapshot, inputs, None)
-                rows.append(fresh([*outputs, *(inputs[at] for at in written)]))
-        return rows
+            outputs = self._call(snapshot, copies, state, holds_inputs=True)
+        self._shared = {name: state[name] for name in self._shared_names if name in state}
+        return fresh([*outputs, *(copies[at] for at in written)])
 
-    def _call(self, snapshot: Snapshot, inputs: list[Any], owner: int | None) -> list[Any]:
-        """Call the program, or the delegate `owner`. Keep what it wrote, and return the user's outputs."""
-        state = self._states.setdefault(owner, {})
-        values = pytree.tree_leaves(self._run_graph(snapshot, inputs, state, holds_inputs=owner is None))
+    def _call(self, snapshot: Snapshot, inputs: list[Any], state: dict[str, Any], holds_inputs: bool) -> list[Any]:
+        """Call a method or a delegate. Keep what it wrote, and return the user's outputs."""
+        values = pytree.tree_leaves(self._run_graph(snapshot, inputs, state, holds_inputs))
         positions = {node.name: at for at, node in enumerate(snapshot.inputs)}
         for (kind, name), value in zip(snapshot.outputs, values, strict=True):
             if kind == OutputKind.BUFFER_MUTATION:
@@ -154,7 +161,8 @@ class Evaluation:
         owner = id(delegate.processed_bytes)
         self.delegate_inputs.setdefault(owner, []).append(fresh(list(inputs)))
         pairs = zip(inputs, handed.inputs, current.inputs, strict=True)
-        outputs = self._call(current, [_as_taken(value, _val(old), _val(new)) for value, old, new in pairs], owner)
+        taken = [_as_taken(value, _val(old), _val(new)) for value, old, new in pairs]
+        outputs = self._call(current, taken, self._states.setdefault(owner, {}), holds_inputs=False)
         returned = zip(outputs, _output_values(handed), _output_values(current), strict=True)
         return [_as_returned(value, old, new) for value, old, new in returned]
 
