@@ -149,7 +149,10 @@ class Evaluation:
         outs = _out_arguments(function)
         if outs:
             inputs = {name: value for name, value in kwargs.items() if name not in outs}
-            return self._store(node, function.overloadpacket(*args, **inputs))
+            result = function.overloadpacket(*args, **inputs)
+            if isinstance(result, torch.Tensor):  # an out variant has no dtype argument: it takes that of its output
+                result = result.to(kwargs[outs[0]].dtype)
+            return self._store(node, result)
         return self._dialect.evaluate(node, args, kwargs)
 
     def _run_branch(self, branch: Snapshot, *inputs: Any) -> Any:
@@ -189,11 +192,11 @@ def _overlap(first: range, second: range) -> bool:
     return max(first.start, second.start) < min(first.stop, second.stop)
 
 
-def _out_arguments(op: Any) -> set[str]:
+def _out_arguments(op: Any) -> list[str]:
     """Return the names of the arguments that an operator's out variant writes its results to."""
     if not isinstance(op, torch._ops.OpOverload):
-        return set()
-    return {argument.name for argument in op._schema.arguments if argument.is_out}
+        return []
+    return [argument.name for argument in op._schema.arguments if argument.is_out]
 
 
 def _val(node: Any) -> Any:

@@ -164,12 +164,20 @@ class Watch:
             self._announce(code_of(self._running[-1].owner) if self._running else None, None)
         made = _graph_in(result, graph)
         if isinstance(made, ExportedProgram):
+            self._keep_mark(graph, made)
             self.program_seen(made)
         if before and (after := self._take(made, running.programs)) and after is not before:
             named = zip(before.graph.nodes, names, strict=True)
             helpers = {node: tracer.helpers[name] for node, name in named if dispatches and name in tracer.helpers}
             self._finish(before, Step(code, after, self.stage, True, running.edits, helpers), running.inner)
         return result
+
+    def _keep_mark(self, given: Graph, made: ExportedProgram) -> None:
+        """Mark a method's program again, if the pass exported it anew and so gave its inputs their old names."""
+        method = self.methods.of(given.graph)
+        if method and not self._partition and not self.methods.of(made.graph):
+            with self.paused():
+                self.methods.mark({method: made})
 
     def _finish(self, before: Snapshot, step: Step, inner: list[tuple[Snapshot, Step]]) -> None:
         """A pass that changes nothing itself, and only calls others, gives way to those."""
