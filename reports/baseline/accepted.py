@@ -1,4 +1,7 @@
-"""A baseline: what was accepted of each case, from expectations files or from an earlier run."""
+"""Load a baseline, from expectations files or from an earlier run, and apply it to results.
+
+A `Baseline` finds the entry for a result, asks the gate what has changed, and writes the answer into the result.
+"""
 
 import shlex
 import site
@@ -14,15 +17,15 @@ import msgspec
 from packaging.version import Version
 
 from etsuite.reports.baseline.entries import Entry, check_conflicts, outcome, parse_entries, read_text, release
-from etsuite.reports.baseline.figures import figures_of, settle
+from etsuite.reports.baseline.figures import Thresholds, figures_of, load_thresholds, settle
 from etsuite.reports.baseline.gate import Accepted, earliest_stage, judge
-from etsuite.reports.baseline.thresholds import Thresholds, load_thresholds
 from etsuite.reports.results.changes import FAILURES
 from etsuite.reports.results.comparison import agree, processor_explains
 from etsuite.reports.results.record import FAILING, Result
 from etsuite.reports.results.signatures import fingerprint
 from etsuite.reports.results.text import first_line, some
-from etsuite.reports.store.folder import INFO_FILE, Run, load_run, why_partial
+from etsuite.reports.store.files import INFO_FILE
+from etsuite.reports.store.folder import Run, load_run, why_partial
 
 
 @dataclass
@@ -97,7 +100,7 @@ class Baseline:
         if self.shard and self.shard != run.info.shard:
             gaps.append("The old run is only shard {}/{}: etsuite merge joins it with the others.".format(*self.shard))
         checked = [result for result in run.results if result.conclusive]
-        if gaps or not checked or not self.given_by_user or (run.info.shard and run.info.shard[1] > 1):
+        if gaps or not checked or not self.given_by_user or run.info.is_one_of_several:
             return gaps
 
         present = {result.flow.casefold() for result in checked}
@@ -106,7 +109,8 @@ class Baseline:
         # A file may list only the failures, and so none of the cases that were selected.
         if self.flows and not any(map(self._has_flow, present)):
             return [f"The run and its baseline have NO FLOW IN COMMON: the baseline is for {some(self.flows)}."]
-        if absent := [flow for flow in flows if flow.casefold() in self._spellings and flow.casefold() not in present]:
+        absent = [flow for flow in flows if flow.casefold() in self._spellings and flow.casefold() not in present]
+        if absent:
             return [f"The new run CHECKED NO CASE on {some(absent)}. To leave a flow out, name the others with --flow."]
         return []
 
@@ -230,7 +234,8 @@ def load_baseline(paths: Sequence[Path], executorch: str, *, given_by_user: bool
                 baseline.entries.update({(entry.flow, case): entry for case in entry.ids})
                 if entry.processor:
                     baseline.by_processor.update({(entry.flow, case, entry.processor): entry for case in entry.ids})
-                baseline.with_globs += [entry] if entry.globs else []
+                if entry.globs:
+                    baseline.with_globs.append(entry)
     return baseline
 
 
@@ -239,7 +244,7 @@ def baseline_of_run(run: Run, *, given_by_user: bool = True) -> Baseline:
     entries = {result.key: _as_entry(result, run.info.seed) for result in run.results if result.conclusive}
     baseline = Baseline(entries, notes=list(run.warnings), given_by_user=given_by_user, is_run=True)
     baseline.partial = why_partial(run, shard_is_whole=True)
-    if run.info.shard and run.info.shard[1] > 1:
+    if run.info.is_one_of_several:
         baseline.shard = run.info.shard
     return baseline
 

@@ -12,10 +12,9 @@ import msgspec
 from packaging.version import InvalidVersion, Version
 
 from etsuite.reports.results import globs
-from etsuite.reports.results.comparison import VerdictChange, agree, compare, was_executed
-from etsuite.reports.results.record import FAILING, STAGES, VERDICTS, Evidence, Figures, ReportError, Result
+from etsuite.reports.results.comparison import VerdictChange, agree, compare
+from etsuite.reports.results.record import FAILING, STAGES, TAKEN, VERDICTS, Evidence, Figures, ReportError, Result
 from etsuite.reports.results.signatures import has_message
-from etsuite.reports.results.verdicts import TAKEN
 from etsuite.reports.store.toml_tables import BadKey, convert, header, parse_tables, read_utf8
 
 ENTRY_HEADER = header("expect")
@@ -122,10 +121,6 @@ class Entry:
     def covers(self, flow: str, case: str) -> bool:
         """Whether one of its globs matches. An entry that names the case itself comes first."""
         return self.is_for(flow) and any(globs.matches(glob, case) for glob in self.globs)
-
-    @property
-    def needs_execution(self) -> bool:
-        return self.verdict in FAILING and was_executed(self)
 
     def holds_for(self, version: Version | None) -> bool:
         return self.versions is None or version in self.versions

@@ -1,9 +1,10 @@
-"""Record what runs found as expectations: one entry per cause."""
+"""Record what runs found as expectations, with one entry for each cause, and prune the cases that are gone."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -11,17 +12,16 @@ from packaging.version import Version
 
 from etsuite.reports.baseline.entries import Details, Entry, outcome, release
 from etsuite.reports.baseline.expectations_file import ExpectationsFile
-from etsuite.reports.baseline.figures import is_garbage
-from etsuite.reports.baseline.pruning import Pruning
+from etsuite.reports.baseline.figures import Thresholds, is_garbage
 from etsuite.reports.baseline.recorded import Policy, combine
-from etsuite.reports.baseline.thresholds import Thresholds
 from etsuite.reports.catalogue.causes import group_causes
 from etsuite.reports.results.comparison import VerdictChange, agree, compare
-from etsuite.reports.results.record import FAILING, ReportError, Result
+from etsuite.reports.results.record import FAILING, WRONG_NUMBERS, ReportError, Result
 from etsuite.reports.results.signatures import has_message
-from etsuite.reports.results.text import count
-from etsuite.reports.results.verdicts import WRONG_NUMBERS
-from etsuite.reports.store.folder import INFO_FILE, Run
+from etsuite.reports.results.text import count, some
+from etsuite.reports.store.files import INFO_FILE
+from etsuite.reports.store.folder import Run
+from etsuite.reports.store.merge import missing_shards
 
 _Setting = tuple[Version, str]  # executorch's version and the kind of processor: each has entries of its own
 _NEEDS_NO_REASON = ("pass", "lowered", "fallback")
@@ -64,7 +64,7 @@ def record_expectations(
             raise ReportError(f'{run.folder / INFO_FILE}: "packages" gives no version of executorch. Run again.')
         runs_on[version].append(run)
         for result in run.results:
-            seed = run.info.seed if result.seed is None else result.seed
+            seed = run.info.seed_of(result)
             seen[version, result.processor][result.key].append(msgspec.structs.replace(result, seed=seed, best=None))
     found = {setting: {key: combine(results) for key, results in held.items()} for setting, held in seen.items()}
 
@@ -73,7 +73,8 @@ def record_expectations(
         flows_of[_file_of(flow, out)].add(flow)
 
     files = [ExpectationsFile(path) for path in flows_of]  # a malformed file stops us before any is written
-    policy = Policy(figures, thresholds or Thresholds())
+    non_delegating = frozenset(flow for run in runs for flow in run.info.non_delegating)
+    policy = Policy(figures, thresholds or Thresholds(), non_delegating)
     return [_update(file, flows_of[file.path], found, runs_on if prune else {}, policy) for file in files]
 
 
@@ -104,13 +105,58 @@ def _update(
         everything = list(held.values())
         for flow in sorted(flows):
             if results := {result.case: result for result in everything if result.flow == flow}:
-                pruning = Pruning(flow, prune_by[version]) if prune_by else None
+                pruning = _Pruning(flow, prune_by[version]) if prune_by else None
                 _FlowUpdate(file, flow, version, processor, results, update, policy).apply(everything, pruning)
 
     alive = {(entry.flow.casefold(), entry.outcome, entry.reason) for entry in file.entries if entry.cases}
     update.removed = [entry for entry in before if (entry.flow.casefold(), entry.outcome, entry.reason) not in alive]
     update.written = file.save()
     return update
+
+
+@dataclass
+class _Pruning:
+    """Tells which cases `--prune` may drop: only those that the runs show to exist no longer."""
+
+    flow: str
+    runs: Sequence[Run]  # all that are on one version of executorch
+
+    @cached_property
+    def _own(self) -> list[Run]:
+        return [run for run in self.runs if any(result.flow == self.flow for result in run.results)]
+
+    def obstacles(self) -> list[str]:
+        """Why a case may be absent from the runs although it exists. Empty if one run or one set of shards is whole."""
+        reasons = [self._obstacles_of(run) for run in self._own]
+        return list(dict.fromkeys(reason for own in reasons for reason in own)) if all(reasons) else []
+
+    def gone(self, cases: Iterable[str]) -> set[str]:
+        """Those of the cases that the runs neither hold nor left out on purpose."""
+        held = {result.case for run in self._own for result in run.results if result.flow == self.flow}
+        deselected = {case for run in self._own for case in run.info.deselected}
+        families = tuple(case.removesuffix("*") for case in deselected if case.endswith("*"))
+        # A run can collect a user's tests ("file.py::test") and no declared case, or the reverse, unasked.
+        collected = {"::" in case for case in held | deselected if not case.endswith("*")}
+
+        def may_exist(case: str) -> bool:
+            if case in held or case in deselected or case.startswith(families) or ("::" in case) not in collected:
+                return True
+            # A test's later calls, "id#2", are reached only if the test runs to its end, which no result shows.
+            test, _, call = case.rpartition("#")
+            return call.isdigit() and may_exist(test)
+
+        return {case for case in cases if not may_exist(case)}
+
+    def _obstacles_of(self, run: Run) -> list[str]:
+        parts = [run]
+        if run.info.shard:
+            split = run.info.selection, run.info.shard[1]
+            parts = [p for p in self.runs if p.info.shard and (p.info.selection, p.info.shard[1]) == split]
+        return [
+            *missing_shards(list({part.info.shard: part for part in parts}.values())),
+            *(f"{part.folder} is incomplete" for part in parts if not part.info.complete),
+            *(f"{p.folder} was narrowed by {some(p.info.narrowed_by)}" for p in parts if p.info.narrowed_by),
+        ]
 
 
 @dataclass
@@ -125,17 +171,16 @@ class _FlowUpdate:
     update: Update
     policy: Policy
 
-    def apply(self, everything: list[Result], pruning: Pruning | None) -> None:
+    def apply(self, everything: list[Result], pruning: _Pruning | None) -> None:
         current = [entry for entry in self.file.entries if self._is_ours(entry) and entry.holds_for(self.version)]
         had = {case: entry for entry in current for case in entry.ids}
         with_globs = [entry for entry in current if entry.globs]
-        usable = {case: kept for case, result in self.results.items() if (kept := _to_record(result, had.get(case)))}
+        recordable = {case: _to_record(result, had.get(case)) for case, result in self.results.items()}
+        usable = {case: result for case, result in recordable.items() if result}
         changed = {case for case, result in usable.items() if case in had and not _still_holds(had[case], result)}
-        recounted = {
-            case: details
-            for case in (usable.keys() & had.keys()) - changed
-            if (details := self.policy.details(usable[case], had[case])) != had[case].details
-        }
+        holding = (usable.keys() & had.keys()) - changed
+        details = {case: self.policy.details(usable[case], had[case]) for case in holding}
+        recounted = {case: details[case] for case in holding if details[case] != had[case].details}
         by_glob = {
             case
             for case in usable.keys() - had.keys()
@@ -200,7 +245,7 @@ class _FlowUpdate:
     def _is_ours(self, entry: Entry) -> bool:
         return entry.is_for(self.flow) and entry.holds_on(self.processor)
 
-    def _gone(self, cases: set[str], pruning: Pruning) -> set[str]:
+    def _gone(self, cases: set[str], pruning: _Pruning) -> set[str]:
         gone = pruning.gone(cases)
         if gone and (obstacles := pruning.obstacles()):
             self.update.not_pruned.append(
@@ -294,7 +339,8 @@ def _to_record(result: Result, entry: Entry | None) -> Result | None:
 def _groups(results: list[Result], everything: list[Result], policy: Policy) -> Iterator[tuple[str, list[Result]]]:
     """Failures first: they are what people open the file for."""
     for wanted in (FAILING, {"unsupported"}):
-        for cause in group_causes([result for result in results if result.verdict in wanted], everything):
+        own = [result for result in results if result.verdict in wanted]
+        for cause in group_causes(own, everything, policy.non_delegating):
             yield from ((cause.reason, group) for group in _by_details(cause.results, policy))
     for verdict in reversed(_NEEDS_NO_REASON):
         own = [result for result in results if result.verdict == verdict]

@@ -6,14 +6,12 @@ A run's exit code, `etsuite diff`, `etsuite accept` and every report come from `
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from etsuite.reports.baseline.figures import ERRORS, Move, is_garbage, moves
-from etsuite.reports.baseline.thresholds import Thresholds
+from etsuite.reports.baseline.figures import ERRORS, Move, Thresholds, is_garbage, moves
 from etsuite.reports.results.changes import Change
 from etsuite.reports.results.comparison import VerdictChange, compare, lost_quantization, processor_explains
-from etsuite.reports.results.record import STAGES, Figures, Result
+from etsuite.reports.results.record import FAILING, STAGES, TAKEN, Figures, Result
 from etsuite.reports.results.signatures import WRONG_VALUES, fingerprint, has_message
 from etsuite.reports.results.text import clip, outcome_in_words, quantized_share, verdict_at
-from etsuite.reports.results.verdicts import FAILING, TAKEN
 
 _STRENGTH = {"reference": 1, "emulator": 2, "runtime": 3, "device": 3}
 _EXCUSED_BY_A_MARK = ("newly_failing", "failing_differently", "failing_worse")

@@ -6,22 +6,21 @@ from dataclasses import dataclass
 import msgspec
 
 from etsuite.reports.baseline.entries import Details, Entry, outcome
-from etsuite.reports.baseline.figures import WORST_DB, figures_of, how_wrong, is_garbage, settle
+from etsuite.reports.baseline.figures import WORST_DB, Thresholds, figures_of, how_wrong, is_garbage, settle
 from etsuite.reports.baseline.gate import earliest_stage, is_too_early
-from etsuite.reports.baseline.thresholds import Thresholds
 from etsuite.reports.results.comparison import VerdictChange, agree, compare
-from etsuite.reports.results.record import FAILING, STAGES, Figures, Result
+from etsuite.reports.results.record import FAILING, STAGES, TAKEN, WRONG_NUMBERS, Figures, Result
 from etsuite.reports.results.signatures import WRONG_VALUES, fingerprint
 from etsuite.reports.results.text import verdict_at
-from etsuite.reports.results.verdicts import TAKEN, WRONG_NUMBERS
 
 
 @dataclass(frozen=True)
 class Policy:
-    """Without `all_figures`, the only figures that are recorded are those that say how wrong a failure is."""
+    """Decides what is recorded of a result."""
 
-    all_figures: bool
+    all_figures: bool  # without it, only those that say how wrong a failure is
     thresholds: Thresholds
+    non_delegating: frozenset[str]  # the flows that delegate nothing by design, for the reasons of failures
 
     def details(self, result: Result, entry: Entry | None = None) -> Details:
         """Return what an entry says of the result. `entry` is one that lists it already, and whose own words stay."""

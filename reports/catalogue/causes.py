@@ -8,20 +8,19 @@ apart from the cases that were right.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
 import msgspec
 
-from etsuite.reports.results.record import FAILING, Culprit, Result
-from etsuite.reports.results.signatures import signature as signature
+from etsuite.reports.results.record import FAILING, WRONG_NUMBERS, Culprit, Result
+from etsuite.reports.results.signatures import signature
 from etsuite.reports.results.text import clip, first_line, place, some, verdict_at
-from etsuite.reports.results.verdicts import WRONG_NUMBERS
+from etsuite.reports.store.folder import Run
 
 _JUDGED = WRONG_NUMBERS | {"pass", "fallback"}
-_PORTABLE_FLOW = "portable"
 _NOT_AN_AXIS = frozenset({"float32", "smoke", "full"})
 _AXIS_CONTRAST = 2  # cases on an axis must fail this many times as often as the others, for it to be blamed
 _WHOLE_FLOW_OPERATORS = 20  # with this many operators wrong, and most cases, the fault is in none of them
@@ -82,11 +81,12 @@ class Cause:
         kind = self.trait[0]
         if self.catalogued:
             return f"{self.title} (known as {self.catalogued})."
-        if kind != "message":
-            who = "The backend" if self.fault == "backend" else f"The {self.fault}"
-            return f"{who} {_WRONG[self.verdict]} {'on inputs that are' if kind == 'axis' else 'for'} {self.title}."
-        stage = f"The {self.stage} stage" if self.stage else "The case"
-        return f"{stage} {_FAILS.get(self.verdict, 'fails')}{' in' if self.culprit else ':'} {self.title}"
+        if kind == "message":
+            subject = f"The {self.stage} stage" if self.stage else "The case"
+            link = " in" if self.culprit else ":"
+            return f"{subject} {_FAILS.get(self.verdict, 'fails')}{link} {self.title}"
+        link = "on inputs that are" if kind == "axis" else "for"
+        return f"The {self.fault} {_WRONG[self.verdict]} {link} {self.title}."
 
     @property
     def reason(self) -> str:
@@ -132,10 +132,22 @@ class Cause:
         }
 
 
-def group_causes(failures: Iterable[Result], among: Sequence[Result]) -> list[Cause]:
-    """The causes of `failures`, largest first. `among` is their whole run: what passed shows what is not to blame."""
-    on_portable = {r.case: r for r in among if r.flow == _PORTABLE_FLOW and r.verdict in FAILING and r.conclusive}
-    quantized = {r.flow for r in among if r.quantized_ops is not None}
+def causes_in(run: Run, failures: Iterable[Result]) -> list[Cause]:
+    """Group some failures of a run by their causes, the largest first."""
+    return group_causes(failures, run.results, run.info.non_delegating)
+
+
+def group_causes(
+    failures: Iterable[Result], among: Sequence[Result], non_delegating: Collection[str] = ()
+) -> list[Cause]:
+    """Group failures by their causes, the largest first.
+
+    `among` is their whole run: what passed shows what is not to blame. So does a flow that neither delegates nor
+    quantizes, since it shows what a case does with no backend at all.
+    """
+    quantized = {result.flow for result in among if result.quantized_ops is not None}
+    plain_flows = set(non_delegating) - quantized
+    plain_failures = {r.case: r for r in among if r.flow in plain_flows and r.verdict in FAILING and r.conclusive}
     judged = defaultdict(list)
     for result in among:
         if result.verdict in _JUDGED:
@@ -144,7 +156,8 @@ def group_causes(failures: Iterable[Result], among: Sequence[Result]) -> list[Ca
     groups: dict[tuple[str, str, str, Trait, Culprit | None], list[Result]] = defaultdict(list)
     wrong = defaultdict(list)
     for result in failures:
-        fault = whose_fault(result, on_portable.get(result.case), result.flow in quantized)
+        has_backend = result.flow not in plain_flows
+        fault = whose_fault(result, plain_failures.get(result.case), result.flow in quantized, has_backend)
         if result.fault:
             groups[result.verdict, result.stage, fault, ("fault", result.fault), None].append(result)
         elif result.verdict in WRONG_NUMBERS and not result.suite_error:
@@ -165,10 +178,11 @@ def group_causes(failures: Iterable[Result], among: Sequence[Result]) -> list[Ca
     return sorted(causes, key=lambda c: (-len(c.results), c.verdict, c.stage, c.fault, c.trait, str(c.culprit)))
 
 
-def whose_fault(result: Result, on_portable: Result | None = None, quantized: bool = False) -> str:
-    """What the worker saw, or else what the results suggest.
+def whose_fault(result: Result, plain: Result | None = None, quantized: bool = False, has_backend: bool = True) -> str:
+    """Say whose fault a failure is: what the worker saw, or else what the results suggest.
 
-    `on_portable` is the same case's failure with no backend at all, if the run has one.
+    `plain` is the same case's failure on a flow with no backend, if the run has one. `quantized` and `has_backend`
+    describe the result's own flow.
     """
     if result.suite_fault:
         return "etsuite"
@@ -184,11 +198,7 @@ def whose_fault(result: Result, on_portable: Result | None = None, quantized: bo
     if result.wrong_before_lowering or result.stage == "quantize":
         return "quantizer"
 
-    without_backend = result.flow == _PORTABLE_FLOW or (
-        on_portable is not None
-        and (on_portable.verdict, on_portable.stage) == (result.verdict, result.stage)
-        and (result.verdict in WRONG_NUMBERS or signature(on_portable.message) == signature(result.message))
-    )
+    without_backend = not has_backend or (plain is not None and _fail_alike(plain, result))
     if result.stage in ("lower", "serialize"):
         return "export" if without_backend else "backend"
     if result.stage not in ("run", "compare") or result.evidence not in ("runtime", "none"):
@@ -198,6 +208,12 @@ def whose_fault(result: Result, on_portable: Result | None = None, quantized: bo
     # A worker that died may not have reported its delegates: zero then proves nothing.
     counted = result.verdict not in ("crash", "timeout") or result.cpu_ops
     return "portable kernel" if counted or without_backend else "backend"
+
+
+def _fail_alike(first: Result, second: Result) -> bool:
+    if (first.verdict, first.stage) != (second.verdict, second.stage):
+        return False
+    return first.verdict in WRONG_NUMBERS or signature(first.message) == signature(second.message)
 
 
 def _error_text(result: Result) -> str:

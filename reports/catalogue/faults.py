@@ -12,8 +12,7 @@ import msgspec
 
 from etsuite.reports.catalogue.patterns import Graph, Pattern
 from etsuite.reports.results import globs
-from etsuite.reports.results.record import FAILING, STAGES, Culprit, ReportError, Result
-from etsuite.reports.results.verdicts import WRONG_NUMBERS
+from etsuite.reports.results.record import FAILING, STAGES, WRONG_NUMBERS, Culprit, ReportError, Result
 from etsuite.reports.store.toml_tables import BadKey, convert, parse_tables, read_utf8
 
 OWN_FILE = "etsuite-faults.toml"

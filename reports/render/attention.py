@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from etsuite.reports.catalogue.causes import Cause, group_causes
+from etsuite.reports.catalogue.causes import Cause, causes_in
 from etsuite.reports.render.layout import Table
 from etsuite.reports.results.changes import BETTER, LOSSES, WORSE
 from etsuite.reports.results.record import FAILING, Result
@@ -13,14 +13,12 @@ from etsuite.reports.store.folder import Run, why_partial
 _WHY_UPDATE = "A fixed failure that stays listed would be excused when it comes back. To record the fixes:"
 
 
-def is_known(result: Result) -> bool:
-    return result.expected and result.verdict in FAILING and not result.suite_fault
-
-
 def new_and_known(run: Run) -> tuple[list[Cause], list[Cause]]:
-    failures = [r for r in run.results if r.verdict in FAILING and r.verdict != "not_run"]
-    new, known = ([r for r in failures if is_known(r) is known] for known in (False, True))
-    return group_causes(new, run.results), group_causes(known, run.results)
+    """Return the causes of the run's new failures, and those of its known ones."""
+    failures = [result for result in run.results if result.verdict in FAILING and result.verdict != "not_run"]
+    new = [result for result in failures if result.is_new_failure]
+    known = [result for result in failures if result.is_known_failure]
+    return causes_in(run, new), causes_in(run, known)
 
 
 def alarms(run: Run) -> list[str]:
@@ -34,15 +32,19 @@ def alarms(run: Run) -> list[str]:
 
 
 def changes(run: Run) -> dict[str, Table]:
-    """Results that need a look though they are no new failures, by heading."""
+    """Return the tables of the results that need a look though they are no new failures, by heading."""
+    sections = regressions(run) | gains(run)
     gaps = not_checked(run)
-    return regressions(run) | gains(run) | ({"Not checked here": gaps} if gaps.rows else {})
+    if gaps.rows:
+        sections["Not checked here"] = gaps
+    return sections
 
 
 def regressions(run: Run) -> dict[str, Table]:
     """What fails the run beside its new failures, by heading."""
     sections = _sections(run, {"failing_worse": WORSE["failing_worse"], **LOSSES})
-    if ours := [[r.case, r.flow, outcome_in_words(r), suite_fault_in_words(r)] for r in run.results if r.suite_fault]:
+    ours = [[r.case, r.flow, outcome_in_words(r), suite_fault_in_words(r)] for r in run.results if r.suite_fault]
+    if ours:
         title = f"Faults of etsuite, not of the backend: {count(len(ours), 'case')}"
         sections[title] = Table(["case", "flow", "now", "why"], ours)
     return sections
@@ -54,14 +56,14 @@ def gains(run: Run) -> dict[str, Table]:
 
 
 def update_commands(results: Sequence[Result]) -> list[str]:
-    """Return the lines that say how to bring the user's expectations up to date, if they list fixed failures."""
+    """Return the paragraph that says how to bring the user's expectations up to date, if they list fixed failures."""
     commands = sorted({result.update_command for result in results} - {""})
     if not commands:
         return []
     lines = [_WHY_UPDATE, *(f"    {printable(command)}" for command in commands)]
     if any(result.has_change(*WORSE.keys() - {"outdated"}) for result in results):
         lines.append("That would also accept what got worse in this run. Mend that first, and record the next run.")
-    return lines
+    return ["\n".join(lines)]
 
 
 def _sections(run: Run, titles: Mapping[str, str]) -> dict[str, Table]:

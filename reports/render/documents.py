@@ -1,20 +1,15 @@
-"""A whole run, or one of its tables, as text, Markdown or JSON."""
+"""A whole run, or one of its tables, as Markdown or JSON, and the tables that a run's folder holds."""
 
-from collections import Counter
-
-from etsuite.reports.render import tables
-from etsuite.reports.render.diff import Diff
-from etsuite.reports.render.layout import Table
-from etsuite.reports.results.text import NOT_CHECKED, markdown, place
+from etsuite.reports.baseline.diff import Diff
+from etsuite.reports.render.attention import alarms, changes, new_and_known, not_checked
+from etsuite.reports.render.diff import diff_json, diff_markdown
+from etsuite.reports.render.layout import Table, cause_table, tally
+from etsuite.reports.render.tables import TITLES, make_table
+from etsuite.reports.results.text import markdown
+from etsuite.reports.store.files import STORED_TABLES, replace_file
 from etsuite.reports.store.folder import Run
 
 _ROW_LIMITS = (None, 1000, 300, 100, 30, 10, 3, 0)
-_TEXT_ROWS = 20
-_RESULT_FIELDS = [
-    "case", "flow", "verdict", "stage", "expected", "evidence", "message", "known", "snr_db", "cosine", "max_error",
-    "mean_error", "bound_ratio", "delegates", "quantized_ops", "pte_bytes", "seconds", "command",
-    "left_in_float", "skipped", "at_fault", "runner",
-]  # fmt: skip
 _SUPPORT_LEGEND = """\
 | Word | Meaning |
 |---|---|
@@ -30,83 +25,84 @@ _SUPPORT_LEGEND = """\
 """
 
 
-def support_table(run: Run) -> Table:
-    """The operator support table that a backend's documentation would publish."""
-    return tables.operator_table(run, _support)
-
-
-def _support(outcomes: Counter[str]) -> str:
-    not_checked = outcomes[NOT_CHECKED] + outcomes[tables.SUITE_FAULT]
-    cases = outcomes.total() - outcomes["not_run"] - not_checked
-    passed = sum(number for name, number in outcomes.items() if name.startswith("pass"))
-    evidence = next((f" ({kind})" for kind in ("reference", "emulator") if outcomes[f"pass ({kind})"]), "")
-    lowered, floats, failed = outcomes["lowered"], outcomes[tables.IN_FLOAT], outcomes["fail"]
-    in_float = f", {floats} in float" if floats else ""
-    failing = f", {failed} failing" if failed else ""
-    if not cases:
-        return NOT_CHECKED if not_checked else ""
-    if passed:
-        return f"yes{evidence}" if passed == cases else f"partial{evidence}: {passed} of {cases}{in_float}{failing}"
-    if lowered:
-        return "lowers" if lowered == cases else f"lowers: {lowered} of {cases}{in_float}{failing}"
-    if floats:
-        return "in float" if floats == cases else f"in float: {floats} of {cases}{failing}"
-    return f"fails: {failed} of {cases}" if failed else "no"
-
-
-def named_table(run: Run, name: str) -> Table:
-    if name == "results":
-        rows = [
-            [*(getattr(r, key) for key in _RESULT_FIELDS), place(r.culprit) if r.culprit else "", " ".join(r.unchecked)]
-            for r in run.results
-        ]
-        return Table([*_RESULT_FIELDS, "culprit", "unchecked"], rows)
-    return support_table(run) if name == "support" else tables.make_table(run, name)
-
-
 def provenance(run: Run) -> str:
     versions = [f"{name} {run.info.packages[name]}" for name in ("executorch", "torch") if name in run.info.packages]
     return ", ".join(filter(None, [run.info.started[:10], *versions, f"seed {run.info.seed}"]))
 
 
-def render_text(run: Run, diff: Diff | None, name: str | None, width: int, verbose: bool) -> str:
-    if name:
-        return named_table(run, name).terminal(width) + "\n"
-    parts = [diff.terminal(width, None if verbose else _TEXT_ROWS)] if diff else []
-    return "\n\n".join([*parts, tables.terminal_summary(run, width, verbose)]) + "\n"
+def write_tables(run: Run) -> None:
+    """Write summary.md, and each table as Markdown and CSV, into the run's folder."""
+    files = {"summary.md": "\n".join(_markdown_alarms(run) + _markdown_sections(_summary_sections(run)))}
+    for name in STORED_TABLES:
+        table = make_table(run, name)
+        files[f"{name}.md"] = f"## {TITLES[name]}\n\n{table.markdown()}"
+        files[f"{name}.csv"] = table.csv()
+    for name, text in files.items():
+        replace_file(run.folder / name, [text.encode()])
 
 
 def render_markdown(run: Run, diff: Diff | None, name: str | None, max_bytes: int | None) -> str:
-    """With `max_bytes`, every table loses rows from its end until the whole fits."""
-    title = {"support": "Operator support", "results": "Results", **tables.TITLES}[name] if name else "etsuite report"
-    opening = [f"# {title}\n", f"{markdown(provenance(run))}\n", *tables.markdown_alarms(run)]
+    """Return the whole report, or the table of this name. Every table loses its last rows until `max_bytes` is met."""
     if name:
-        sections = {"": named_table(run, name)}
+        title, sections = TITLES[name], {"": make_table(run, name)}
     else:
-        sections = tables.summary_sections(run)
-        sections |= {tables.TITLES[name]: named_table(run, name) for name in ("operators", "accuracy")}
+        title, sections = "etsuite report", _summary_sections(run) | _titled(run, "operators", "accuracy")
+    opening = [f"# {title}\n", f"{markdown(provenance(run))}\n", *_markdown_alarms(run)]
 
     for limit in _ROW_LIMITS:
-        parts = [*opening, *([diff.markdown(limit)] if diff else []), *tables.markdown_sections(sections, limit)]
-        data = "\n".join([*parts, _SUPPORT_LEGEND] if name == "support" else parts).encode()
+        parts = list(opening)
+        if diff:
+            parts.append(diff_markdown(diff, limit))
+        parts += _markdown_sections(sections, limit)
+        if name == "support":
+            parts.append(_SUPPORT_LEGEND)
+        data = "\n".join(parts).encode()
         if max_bytes is None or len(data) <= max_bytes:
             return data.decode()
     return data[:max_bytes].rpartition(b"\n")[0].decode()
 
 
 def summary_json(run: Run, diff: Diff | None = None) -> dict[str, object]:
-    new, known = tables.new_and_known(run)
+    new, known = new_and_known(run)
     return {
         "complete": run.info.complete,
-        "alarms": tables.alarms(run),
+        "alarms": alarms(run),
         "new_failures": [cause.as_dict() for cause in new],
         "known_failures": [cause.as_dict() for cause in known],
         "lost": [{"flow": r.flow, "case": r.case, "lost": r.losses} for r in run.results if r.losses],
         "suite_faults": [
             {"flow": r.flow, "case": r.case, "error": r.suite_error} for r in run.results if r.suite_fault
         ],
-        "not_checked": tables.not_checked(run).records(),
-        "verdicts": named_table(run, "verdicts").records(),
-        "delegation": named_table(run, "delegation").records(),
-        "diff": diff.as_dict() if diff else None,
+        "not_checked": not_checked(run).records(),
+        "verdicts": make_table(run, "verdicts").records(),
+        "delegation": make_table(run, "delegation").records(),
+        "diff": diff_json(diff) if diff else None,
     }
+
+
+def _summary_sections(run: Run) -> dict[str, Table]:
+    """Return the causes, the changes and the tables with a row for each flow, by heading."""
+    new, known = new_and_known(run)
+    return {
+        f"New failures: {tally(new)}": cause_table(new),
+        **changes(run),
+        f"Known failures: {tally(known)}": cause_table(known),
+        **_titled(run, "verdicts", "delegation"),
+    }
+
+
+def _titled(run: Run, *names: str) -> dict[str, Table]:
+    return {TITLES[name]: make_table(run, name) for name in names}
+
+
+def _markdown_alarms(run: Run) -> list[str]:
+    return [f"**{markdown(line)}**\n" for line in alarms(run)]
+
+
+def _markdown_sections(sections: dict[str, Table], limit: int | None = None) -> list[str]:
+    parts = []
+    for title, table in sections.items():
+        heading = f"## {title}\n\n" if title else ""
+        if table.rows:
+            parts.append(heading + table.markdown(limit))
+    return parts

@@ -50,7 +50,9 @@ class _Track:
         elif not was_failing:
             self.since = run
             self.first_failed = self.first_failed or run
-        mark = "~" if result.verdict == "flaky" else "F" if failing else "."
+        mark = "F" if failing else "."
+        if result.verdict == "flaky":
+            mark = "~"
         self.marks = self.marks.ljust(position, "-") + mark
         self.verdict, self.stage, self.setup = result.verdict, result.stage, hash((setup, result.pte_sha256))
 

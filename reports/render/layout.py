@@ -4,13 +4,14 @@ import csv
 import io
 import itertools
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from etsuite.reports.catalogue.causes import Cause
 from etsuite.reports.results.text import clip, count, csv_text, markdown, printable, some
 
+ROWS = 20  # of a table in the terminal, without -v
 _GAP = "  "
 
 
@@ -20,9 +21,6 @@ class Table:
 
     header: Sequence[str]
     rows: Sequence[Sequence[Any]] = field(default_factory=list)
-
-    def head(self, limit: int | None) -> "Table":
-        return Table(self.header, self.rows[:limit])
 
     def records(self) -> list[dict[str, Any]]:
         return [dict(zip(self.header, row, strict=True)) for row in self.rows]
@@ -36,10 +34,10 @@ class Table:
 
     def markdown(self, limit: int | None = None) -> str:
         def line(row: Iterable[Any]) -> str:
-            return f"| {' | '.join(markdown(cell) if isinstance(cell, str) else _number(cell) for cell in row)} |\n"
+            return f"| {' | '.join(_cell(cell, markdown) for cell in row)} |\n"
 
         text = line(self.header) + "|---" * len(self.header) + "|\n" + "".join(map(line, self.rows[:limit]))
-        return text + (f"\n{more}\n" if (more := self._more(limit)) else "")
+        return text + self._more(limit, end="\n")
 
     def without_empty_columns(self) -> "Table":
         kept = [at for at in range(len(self.header)) if any(row[at] is not None for row in self.rows)]
@@ -51,19 +49,21 @@ class Table:
         That starts with the first `keys` cells.
         """
         shown = self.rows[:limit]
-        cells = [[printable(c) if isinstance(c, str) else _number(c) for c in row] for row in (self.header, *shown)]
-        if widths := _fit(list(zip(*cells, strict=True)), width):
+        cells = [[_cell(cell, printable) for cell in row] for row in (self.header, *shown)]
+        widths = _fit(list(zip(*cells, strict=True)), width)
+        if widths:
             is_text = [any(isinstance(row[at], str) for row in shown) for at in range(len(widths))]
             lines = [_row_lines(row, widths, is_text) for row in cells]
             lines.insert(1, [_GAP.join("-" * size for size in widths)])
         else:
             lines = [_paragraph(cells[0], row, keys, width) for row in cells[1:]]
         text = "\n".join(line for row in lines for line in row)
-        return text + (f"\n{more}" if (more := self._more(limit)) else "")
+        return text + self._more(limit)
 
-    def _more(self, limit: int | None) -> str:
+    def _more(self, limit: int | None, end: str = "") -> str:
+        """Return the line that counts the rows beyond the limit, if there are any."""
         left = len(self.rows) - len(self.rows[:limit])
-        return f"... and {count(left, 'more row')}" if left else ""
+        return f"\n... and {count(left, 'more row')}{end}" if left else ""
 
 
 def _fit(columns: list[tuple[str, ...]], width: int) -> list[int]:
@@ -73,7 +73,8 @@ def _fit(columns: list[tuple[str, ...]], width: int) -> list[int]:
     of_cells = [max(size, *map(len, column[1:]), 1) for size, column in zip(least, columns, strict=True)]
     for floors in (of_cells, least):  # headings wrap before cells do
         while sum(widths) + len(_GAP) * (len(widths) - 1) > width:
-            if not (wider := [at for at, floor in enumerate(floors) if widths[at] > max(floor, 1)]):
+            wider = [at for at, floor in enumerate(floors) if widths[at] > max(floor, 1)]
+            if not wider:
                 break
             at = max(wider, key=widths.__getitem__)
             widths[at] = min(widths[at] - 1, width)
@@ -108,7 +109,9 @@ def wrapped(text: str, width: int, first: str = "", rest: str = "") -> list[str]
     )
 
 
-def _number(value: float | None) -> str:
+def _cell(value: str | float | None, escape: Callable[[str], str]) -> str:
+    if isinstance(value, str):
+        return escape(value)
     if value is None:
         return ""
     if isinstance(value, bool):

@@ -13,14 +13,15 @@ from typing import Any
 import jinja2
 import msgspec
 
-from etsuite.reports.catalogue.causes import Cause, group_causes
+from etsuite.reports.baseline.diff import Diff
+from etsuite.reports.catalogue.causes import Cause, causes_in
 from etsuite.reports.render.attention import alarms, new_and_known
-from etsuite.reports.render.diff import Diff
-from etsuite.reports.render.documents import provenance
-from etsuite.reports.render.tables import write_tables
+from etsuite.reports.render.diff import conclusion, headline, main_setup, setup
+from etsuite.reports.render.documents import provenance, write_tables
 from etsuite.reports.results.changes import KINDS, LOSSES, WORSE
-from etsuite.reports.results.record import FAILING, VERDICTS, Result
+from etsuite.reports.results.record import FAILING, VERDICTS, Culprit, Result
 from etsuite.reports.results.text import (
+    LOG_LINES,
     NOT_CHECKED,
     clip,
     full_place,
@@ -36,12 +37,11 @@ from etsuite.reports.store.folder import Run
 
 _SCRIPTS = ("data.js", "overview.js", "cases.js", "page.js")
 _MESSAGE_LENGTH = 2000
-_LOG_LINES = 15
 _TRACEBACK_LINES = 60
 
 
 def write_reports(run: Run) -> None:
-    """The tables and the page, into the run's folder."""
+    """Write the tables and the page into the run's folder."""
     write_tables(run)
     replace_file(run.folder / PAGE_FILE, [render_html(run).encode()])
 
@@ -56,7 +56,11 @@ def render_html(run: Run, diff: Diff | None = None) -> str:
     script = "\n".join(templates.get_template(name).render() for name in _SCRIPTS)
     # With no "<" left in it, nothing in the data can end its element or open a comment.
     data = msgspec.json.encode(_data(run, diff)).replace(b"<", rb"\u003c").decode()
+    diff_in_words = {}
+    if diff:
+        diff_in_words = {show.__name__: show(diff) for show in (headline, conclusion, setup, main_setup)}
     return templates.get_template("report.html").render(
+        diff_in_words,
         info=run.info,
         provenance=provenance(run),
         alarms=alarms(run),
@@ -78,8 +82,8 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
     statuses = list(map(_status, judged))
     if diff:
         old = (r for r, status in zip(results, statuses, strict=True) if status == "known" and r.verdict != "not_run")
-        ours = group_causes(diff.results("suite_fault"), results)
-        new, known = diff.causes + ours, group_causes(old, results)
+        ours = causes_in(run, diff.results("suite_fault"))
+        new, known = diff.causes + ours, causes_in(run, old)
     else:
         new, known = new_and_known(run)
     causes = new + known
@@ -103,13 +107,13 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
             "unchecked": _column(tuple(r.unchecked) for r in results),
             "losses": _column(map(_losses, judged)),
             "suiteFault": _column(map(suite_fault_in_words, results)),
-            "culprit": _column(full_place(c.name, c.file, c.line) if (c := r.culprit) else "" for r in results),
+            "culprit": _column((r.culprit for r in results), _culprit),
             "traceback": _column((r.traceback for r in results), _traceback),
             "tags": _column(tuple(r.tags) for r in results),
             "cpuOps": _column(tuple(r.cpu_ops) for r in results),
             "eagerOps": _column(tuple(r.eager_ops) for r in results),
             "message": _column((r.message for r in results), lambda text: printable_lines(clip(text, _MESSAGE_LENGTH))),
-            "log": _column((r.log for r in results), lambda text: printable_lines(text)[-_LOG_LINES:]),
+            "log": _column((r.log for r in results), lambda text: printable_lines(text)[-LOG_LINES:]),
             "worst": _column(r.worst if r.verdict in FAILING else "" for r in results),
             "known": _column(r.known for r in results),
             "baseline": _column(verdict_at(r.baseline, r.baseline_stage) for r in judged),
@@ -141,6 +145,10 @@ def _around_id(command: str, result: Result) -> tuple[str, ...]:
     return tuple(command.split(result.case)) if result.case else (command,)
 
 
+def _culprit(culprit: Culprit | None) -> str:
+    return full_place(culprit.name, culprit.file, culprit.line) if culprit else ""
+
+
 def _losses(result: Result) -> tuple[str, ...]:
     """Say how a result got worse without failing."""
     return tuple(dict.fromkeys(in_a_sentence(LOSSES[c.kind]) for c in result.changes if c.kind in LOSSES))
@@ -166,7 +174,7 @@ def _traceback(text: str) -> list[str]:
 
 
 def _status(result: Result) -> str:
-    if result.suite_fault or (result.verdict in FAILING and not result.expected):
+    if result.is_new_failure:
         return "new"
     if result.losses:
         return "lost"

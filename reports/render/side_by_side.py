@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from etsuite.reports.render.layout import Table
-from etsuite.reports.results.record import FAILING, Result
+from etsuite.reports.results.record import FAILING, TAKEN, Result
 from etsuite.reports.results.text import count, outcome_in_words, printable
-from etsuite.reports.results.verdicts import TAKEN
 from etsuite.reports.store.folder import Run, why_partial
 
 

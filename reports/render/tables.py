@@ -1,119 +1,139 @@
-"""A run's tables, as files in its folder and in the terminal."""
+"""The tables of a run, by name: `make_table(run, "accuracy")`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from pathlib import Path
 
 import pandas as pd
 
-from etsuite.reports.render.attention import alarms as alarms
-from etsuite.reports.render.attention import changes as changes
-from etsuite.reports.render.attention import is_known
-from etsuite.reports.render.attention import new_and_known as new_and_known
-from etsuite.reports.render.attention import not_checked as not_checked
-from etsuite.reports.render.layout import Table, cause_table, tally
-from etsuite.reports.render.terminal import summary
-from etsuite.reports.results.record import FAILING, VERDICTS, Result
-from etsuite.reports.results.text import (
-    NOT_CHECKED,
-    markdown,
-    marked_verdict,
-    numbers_from,
-)
-from etsuite.reports.results.verdicts import TAKEN
-from etsuite.reports.store.folder import Run, replace_file
+from etsuite.reports.render.layout import Table
+from etsuite.reports.results.record import FAILING, TAKEN, VERDICTS, Result
+from etsuite.reports.results.text import NOT_CHECKED, marked_verdict, numbers_from, place
+from etsuite.reports.store.folder import Run
 
 TITLES = {
+    "results": "Results",
     "verdicts": "Verdicts",
     "operators": "Operators",
     "accuracy": "Accuracy",
     "delegation": "Delegated and quantized share",
+    "support": "Operator support",
 }
+_RESULT_FIELDS = [
+    "case", "flow", "verdict", "stage", "expected", "evidence", "message", "known", "snr_db", "cosine", "max_error",
+    "mean_error", "bound_ratio", "delegates", "quantized_ops", "pte_bytes", "seconds", "command",
+    "left_in_float", "skipped", "at_fault", "runner",
+]  # fmt: skip
 _ACCURACY = ["case", "flow", "verdict", "evidence", "max error", "mean error", "SNR dB", "cosine", "of bound"]
-IN_FLOAT = "in float"
-SUITE_FAULT = "etsuite's fault"
-PARTLY_CHECKED = "partly checked"
+_IN_FLOAT = "in float"
+_SUITE_FAULT = "etsuite's fault"
+_PARTLY_CHECKED = "partly checked"
 _OUTCOMES = [
-    "pass", "pass (emulator)", "pass (reference)", IN_FLOAT, "fallback", "lowered", "unsupported", "fail", "not_run",
-    NOT_CHECKED, SUITE_FAULT,
+    "pass", "pass (emulator)", "pass (reference)", _IN_FLOAT, "fallback", "lowered", "unsupported", "fail", "not_run",
+    NOT_CHECKED, _SUITE_FAULT,
 ]  # fmt: skip
 _COUNTED = [
-    *(name for verdict in VERDICTS for name in (verdict, f"{verdict} ({IN_FLOAT})")),
+    *(name for verdict in VERDICTS for name in (verdict, f"{verdict} ({_IN_FLOAT})")),
     NOT_CHECKED,
     *(f"{verdict} (known)" for verdict in VERDICTS),
 ]
 
 
-def verdict_counts(run: Run) -> pd.DataFrame:
-    """A row per flow. Known failures, and passes that were left in float, have columns of their own."""
+def make_table(run: Run, name: str) -> Table:
+    """Return one of the tables that `TITLES` names."""
+    return _MAKERS[name](run)
+
+
+def _results(run: Run) -> Table:
+    rows = []
+    for result in run.results:
+        culprit = place(result.culprit) if result.culprit else ""
+        rows.append([*(getattr(result, name) for name in _RESULT_FIELDS), culprit, " ".join(result.unchecked)])
+    return Table([*_RESULT_FIELDS, "culprit", "unchecked"], rows)
+
+
+def _verdicts(run: Run) -> Table:
+    """Count each flow's verdicts. Known failures, and passes that were left in float, have columns of their own."""
     frame = pd.DataFrame(
-        [(r.flow, f"{r.verdict} (known)" if is_known(r) else marked_verdict(r)) for r in run.results],
+        [(r.flow, f"{r.verdict} (known)" if r.is_known_failure else marked_verdict(r)) for r in run.results],
         columns=["flow", "verdict"],
     )
     counts = frame.value_counts().unstack(fill_value=0)
     counts = counts.reindex(columns=[name for name in _COUNTED if name == "pass" or name in counts], fill_value=0)
     counts.insert(0, "cases", counts.sum(axis="columns"))
     if partly := Counter(r.flow for r in run.results if r.partly_checked):
-        counts[f"of all, {PARTLY_CHECKED}"] = [partly[flow] for flow in counts.index]
+        counts[f"of all, {_PARTLY_CHECKED}"] = [partly[flow] for flow in counts.index]
     evidence = Counter((r.flow, numbers_from(r)) for r in run.results if r.evidence != "none")
     counts["evidence"] = [
         ", ".join(f"{number} {kind}" for (own, kind), number in evidence.most_common() if own == flow) or "none"
         for flow in counts.index
     ]
-    return counts.reset_index()
+    return _as_table(counts)
 
 
-def operator_outcome(result: Result, operator: str) -> str:
-    """What one result shows about one of its operators.
+def _operator_outcome(result: Result, operator: str) -> str:
+    """Say what one result shows about one of its operators.
 
     A pass counts only if the backend took that very operator, and on a quantized flow only if it took it quantized.
     """
     if not result.conclusive:
-        return SUITE_FAULT if result.suite_fault else marked_verdict(result)
+        return _SUITE_FAULT if result.suite_fault else marked_verdict(result)
     if result.verdict not in TAKEN:
         return "fail" if result.verdict in FAILING else result.verdict
     if operator not in result.taken:
         return "fallback"
     if result.left_in_float or operator in result.credited_in_float:
-        return IN_FLOAT
+        return _IN_FLOAT
     weaker = result.verdict == "pass" and result.evidence in ("emulator", "reference")
     return f"pass ({result.evidence})" if weaker else result.verdict
 
 
-def operator_counts(run: Run) -> dict[str, dict[str, Counter[str]]]:
-    """operator -> flow -> outcome -> how many cases."""
-    counts: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+def _by_operator(run: Run, in_words: Callable[[Counter[str]], str]) -> Table:
+    """Make a row for each operator and a column for each flow. `in_words` makes a cell of the counted outcomes."""
+    outcomes: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    partly_checked: Counter[tuple[str, str]] = Counter()
     for result in run.results:
         for operator in result.about:
-            counts[operator][result.flow][operator_outcome(result, operator)] += 1
-    return dict(sorted(counts.items()))
+            outcomes[operator, result.flow][_operator_outcome(result, operator)] += 1
+            partly_checked[operator, result.flow] += result.partly_checked
 
+    def cell(operator: str, flow: str) -> str:
+        text = in_words(outcomes[operator, flow])
+        if partly_checked[operator, flow]:
+            text += f"; {partly_checked[operator, flow]} {_PARTLY_CHECKED}"
+        return text
 
-def operator_table(run: Run, in_words: Callable[[Counter[str]], str]) -> Table:
-    """A row per operator and a column per flow. A cell also says how many of its cases were only partly checked."""
     flows = sorted({result.flow for result in run.results})
-    partly = Counter((operator, r.flow) for r in run.results if r.partly_checked for operator in r.about)
-
-    def cell(outcomes: Counter[str], partly_checked: int) -> str:
-        return in_words(outcomes) + (f"; {partly_checked} {PARTLY_CHECKED}" if partly_checked else "")
-
-    rows = [
-        [operator, *(cell(cells[flow], partly[operator, flow]) for flow in flows)]
-        for operator, cells in operator_counts(run).items()
-    ]
+    operators = sorted({operator for operator, _ in outcomes})
+    rows = [[operator, *(cell(operator, flow) for flow in flows)] for operator in operators]
     return Table(["operator", *flows], rows)
 
 
-def outcomes_table(run: Run) -> Table:
-    return operator_table(run, lambda outcomes: ", ".join(f"{n} {name}" for name in _OUTCOMES if (n := outcomes[name])))
+def _outcomes_in_words(outcomes: Counter[str]) -> str:
+    return ", ".join(f"{outcomes[name]} {name}" for name in _OUTCOMES if outcomes[name])
 
 
-def operator_matrix(run: Run) -> pd.DataFrame:
-    return _as_frame(outcomes_table(run))
+def _support_in_words(outcomes: Counter[str]) -> str:
+    """Say how well an operator is supported, as a backend's documentation would publish it."""
+    not_checked = outcomes[NOT_CHECKED] + outcomes[_SUITE_FAULT]
+    cases = outcomes.total() - outcomes["not_run"] - not_checked
+    passed = sum(number for name, number in outcomes.items() if name.startswith("pass"))
+    evidence = next((f" ({kind})" for kind in ("reference", "emulator") if outcomes[f"pass ({kind})"]), "")
+    lowered, floats, failed = outcomes["lowered"], outcomes[_IN_FLOAT], outcomes["fail"]
+    in_float = f", {floats} in float" if floats else ""
+    failing = f", {failed} failing" if failed else ""
+    if not cases:
+        return NOT_CHECKED if not_checked else ""
+    if passed:
+        return f"yes{evidence}" if passed == cases else f"partial{evidence}: {passed} of {cases}{in_float}{failing}"
+    if lowered:
+        return "lowers" if lowered == cases else f"lowers: {lowered} of {cases}{in_float}{failing}"
+    if floats:
+        return "in float" if floats == cases else f"in float: {floats} of {cases}{failing}"
+    return f"fails: {failed} of {cases}" if failed else "no"
 
 
-def accuracy_table(run: Run) -> Table:
-    """A row per result that has a figure, the worst first: failures, then by error against its bound."""
+def _accuracy(run: Run) -> Table:
+    """Make a row for each result that has a figure, the worst first: failures, then by error against its bound."""
     results = [r for r in run.results if r.evidence != "none" or r.snr_db is not None or r.metrics]
     results.sort(key=lambda r: (r.verdict not in FAILING, -(r.bound_ratio or 0), r.snr_db or 0, r.case, r.flow))
     metrics = sorted({name for result in results for name in result.metrics})
@@ -125,15 +145,11 @@ def accuracy_table(run: Run) -> Table:
         )
         for r in results
     ]
-    return Table([*_ACCURACY, IN_FLOAT, "not checked", "runner", *metrics], rows)
+    return Table([*_ACCURACY, _IN_FLOAT, "not checked", "runner", *metrics], rows)
 
 
-def accuracy(run: Run) -> pd.DataFrame:
-    return _as_frame(accuracy_table(run))
-
-
-def delegation(run: Run) -> pd.DataFrame:
-    """A row per flow: how much of the lowered graphs the backend took, and how much the quantizer did."""
+def _delegation(run: Run) -> Table:
+    """Say for each flow how much of the lowered graphs the backend took, and how much the quantizer did."""
     columns = ["flow", "cases", "cases delegated", "ops delegated", "ops on CPU", "ops quantized", "ops in float"]
     rows = [
         (
@@ -152,65 +168,20 @@ def delegation(run: Run) -> pd.DataFrame:
     sums.insert(7, "quantized %", share("ops quantized", "ops in float"))
     if sums["quantized %"].isna().all() and not sums["cases left in float"].any():
         sums = sums.iloc[:, :5]
-    return sums.reset_index()
+    return _as_table(sums)
 
 
-def as_table(frame: pd.DataFrame) -> Table:
+def _as_table(by_flow: pd.DataFrame) -> Table:
+    frame = by_flow.reset_index()
     cells = frame.astype(object).where(frame.notna(), None)
     return Table(list(frame.columns), cells.to_numpy().tolist())
 
 
-def _as_frame(table: Table) -> pd.DataFrame:
-    return pd.DataFrame(table.rows, columns=table.header)
-
-
-MAKERS = {"verdicts": verdict_counts, "operators": operator_matrix, "accuracy": accuracy, "delegation": delegation}
-_TABLES = {"operators": outcomes_table, "accuracy": accuracy_table}  # too long to pass through pandas for nothing
-
-
-def make_table(run: Run, name: str) -> Table:
-    return _TABLES[name](run) if name in _TABLES else as_table(MAKERS[name](run))
-
-
-def all_tables(run: Run) -> dict[str, Table]:
-    return {name: make_table(run, name) for name in MAKERS}
-
-
-def summary_sections(run: Run) -> dict[str, Table]:
-    """Causes, changes and the per-flow tables, by heading."""
-    new, known = new_and_known(run)
-    return {
-        f"New failures: {tally(new)}": cause_table(new),
-        **changes(run),
-        f"Known failures: {tally(known)}": cause_table(known),
-        TITLES["verdicts"]: as_table(verdict_counts(run)),
-        TITLES["delegation"]: as_table(delegation(run)),
-    }
-
-
-def markdown_alarms(run: Run) -> list[str]:
-    return [f"**{markdown(line)}**\n" for line in alarms(run)]
-
-
-def markdown_sections(sections: dict[str, Table], limit: int | None = None) -> list[str]:
-    return [
-        (f"## {title}\n\n" if title else "") + table.markdown(limit) for title, table in sections.items() if table.rows
-    ]
-
-
-def write_tables(run: Run) -> list[Path]:
-    """Write summary.md, and each table as Markdown and CSV, into the run's folder."""
-    files = {"summary.md": "\n".join(markdown_alarms(run) + markdown_sections(summary_sections(run)))}
-    for name, table in all_tables(run).items():
-        files[f"{name}.md"] = f"## {TITLES[name]}\n\n{table.markdown()}"
-        files[f"{name}.csv"] = table.csv()
-    for name, text in files.items():
-        replace_file(run.folder / name, [text.encode()])
-    return [run.folder / name for name in files]
-
-
-def terminal_summary(run: Run, width: int, verbose: bool = False) -> str:
-    """With `verbose`, the tables come first, so that the summary is still what stays on the screen."""
-    tables = all_tables(run) if verbose else {}
-    parts = [f"{TITLES[name]}\n{t.without_empty_columns().terminal(width)}" for name, t in tables.items() if t.rows]
-    return "\n\n".join([*parts, summary(run, width, verbose)])
+_MAKERS: dict[str, Callable[[Run], Table]] = {
+    "results": _results,
+    "verdicts": _verdicts,
+    "operators": lambda run: _by_operator(run, _outcomes_in_words),
+    "accuracy": _accuracy,
+    "delegation": _delegation,
+    "support": lambda run: _by_operator(run, _support_in_words),
+}

@@ -9,24 +9,26 @@ from etsuite.reports.render.attention import (
     alarms,
     changes,
     gains,
-    is_known,
     new_and_known,
     not_checked,
     regressions,
     update_commands,
 )
-from etsuite.reports.render.layout import Table, cause_lines, tally, wrapped
+from etsuite.reports.render.layout import ROWS, Table, cause_lines, tally, wrapped
+from etsuite.reports.render.tables import TITLES, make_table
 from etsuite.reports.results.record import FAILING, VERDICTS, Result
 from etsuite.reports.results.text import clip, count, marked_verdict, numbers_from, printable, some
+from etsuite.reports.store.files import STORED_TABLES
 from etsuite.reports.store.folder import Run
 
-_ROWS = 20
 _FEW = 6  # a run with up to this many results shows the figures of each
 
 
-def summary(run: Run, width: int, verbose: bool) -> str:
+def terminal_summary(run: Run, width: int, verbose: bool = False) -> str:
+    """Sum a run up. With `verbose`, its tables come first, so that the summary is still what stays on the screen."""
+    parts = _all_tables(run, width) if verbose else []
+    limit = None if verbose else ROWS
     new, known = new_and_known(run)
-    limit, parts = None if verbose else _ROWS, []
     if new:
         parts.append("\n".join([f"New failures: {tally(new)}", *cause_lines(new, width, limit)]))
         parts += _unrecorded(run, width)
@@ -34,12 +36,16 @@ def summary(run: Run, width: int, verbose: bool) -> str:
         parts.append("\n".join([f"Known failures: {tally(known)}", *cause_lines(known, width, brief=True)]))
     sections = changes(run) if verbose else regressions(run)
     parts += [f"{title}\n{table.terminal(width, limit)}" for title, table in sections.items()]
-    if commands := update_commands(run.results):
-        parts.append("\n".join(commands))
+    parts += update_commands(run.results)
     if not verbose:
         parts += [table.terminal(width) for table in (_figures(run), _flows(run)) if table.rows]
         parts.append("\n".join(line for note in _notes(run, known, width) for line in wrapped(note, width)))
     return "\n\n".join(parts + [printable(f"!!! {clip(line, 400)} !!!") for line in alarms(run)])
+
+
+def _all_tables(run: Run, width: int) -> list[str]:
+    tables = {TITLES[name]: make_table(run, name).without_empty_columns() for name in STORED_TABLES}
+    return [f"{title}\n{table.terminal(width)}" for title, table in tables.items() if table.rows]
 
 
 def _notes(run: Run, known: list[Cause], width: int) -> Iterator[str]:
@@ -55,7 +61,8 @@ def _notes(run: Run, known: list[Cause], width: int) -> Iterator[str]:
 
 
 def _unrecorded(run: Run, width: int) -> list[str]:
-    if not (results := [result for result in run.results if result.unrecorded]):
+    results = [result for result in run.results if result.unrecorded]
+    if not results:
         return []
     flows = some(sorted({result.flow for result in results}))
     sentence = (
@@ -78,13 +85,16 @@ def _flows(run: Run) -> Table:
 
 def _verdicts(results: list[Result]) -> str:
     order = {verdict: at for at, verdict in enumerate(VERDICTS)}
-    ordered = sorted(results, key=lambda result: (is_known(result), order[result.verdict], marked_verdict(result)))
-    counts = Counter("known to fail" if is_known(result) else marked_verdict(result) for result in ordered)
+    ordered = sorted(
+        results, key=lambda result: (result.is_known_failure, order[result.verdict], marked_verdict(result))
+    )
+    counts = Counter("known to fail" if result.is_known_failure else marked_verdict(result) for result in ordered)
     return ", ".join(f"{number:,} {words}" for words, number in counts.items())
 
 
 def _delegated(results: list[Result]) -> str:
-    taken, left = (sum(sum(getattr(r, name).values()) for r in results) for name in ("delegated_ops", "cpu_ops"))
+    taken = sum(sum(result.delegated_ops.values()) for result in results)
+    left = sum(sum(result.cpu_ops.values()) for result in results)
     return f"{100 * taken // (taken + left)}%" if taken + left else ""
 
 

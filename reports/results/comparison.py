@@ -6,7 +6,7 @@ The gate, `expect`, `history` and the second run of a failure all ask here, so t
 import enum
 from typing import NamedTuple, Protocol
 
-from etsuite.reports.results.verdicts import FAILING, TAKEN, WRONG_NUMBERS
+from etsuite.reports.results.record import FAILING, TAKEN, WRONG_NUMBERS
 
 EXECUTION_STAGES = ("run", "compare")
 _SUPPORT = {"unsupported": 0, "fallback": 1, "lowered": 2, "pass": 2}
@@ -56,7 +56,7 @@ def agree(first: Judged, second: Judged) -> bool:
     return first.verdict == second.verdict and (first.stage == second.stage or not stage_counts)
 
 
-def was_executed(judged: Judged) -> bool:
+def _was_executed(judged: Judged) -> bool:
     """Whether it takes a runner to reach this verdict."""
     return judged.verdict == "pass" or (judged.verdict in FAILING and judged.stage in EXECUTION_STAGES)
 
@@ -65,7 +65,7 @@ def compare(old: Judged, new: Judged) -> VerdictChange:
     """What it means that a case went from one verdict to the other. The old one is never `not_run`."""
     if new.verdict == "not_run":
         return VerdictChange.NOT_RUN
-    if new.verdict == "lowered" and was_executed(old):
+    if new.verdict == "lowered" and _was_executed(old):
         return VerdictChange.NOT_EXECUTED
     if old.verdict in FAILING:
         if new.verdict == "unsupported":

@@ -1,15 +1,24 @@
-"""What a run stores: one `Result` per case and flow, and one `RunInfo`."""
+"""What a run stores: one `Result` for each case and flow, with its verdict, and one `RunInfo`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import msgspec
 
 from etsuite.reports.results.changes import LOSSES, WORSE_FIGURES, Change
-from etsuite.reports.results.verdicts import FAILING, TAKEN, WRONG_NUMBERS, Verdict
-from etsuite.reports.results.verdicts import VERDICTS as VERDICTS
 
 FORMAT_VERSION = 3
 
+Verdict = Literal[
+    "pass", "fallback", "lowered", "unsupported", "imprecise", "mismatch", "quant_loss",
+    "error", "crash", "timeout", "flaky", "invalid", "not_run",
+]  # fmt: skip
+
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+FAILING = frozenset(VERDICTS) - {"pass", "fallback", "lowered", "unsupported"}
+WRONG_NUMBERS = frozenset({"imprecise", "mismatch", "quant_loss"})
+TAKEN = frozenset({"pass", "lowered"})  # the backend took the case, and nothing was found wrong
+
+Key = tuple[str, str]  # a flow and a case
 Evidence = Literal["runtime", "emulator", "reference", "device", "none"]
 Direction = Literal["higher", "lower"]
 AtFault = Literal["", "case", "export", "quantizer", "backend", "portable kernel", "etsuite"]
@@ -121,7 +130,7 @@ class Result(msgspec.Struct, kw_only=True):
     suite_error: str = ""  # what etsuite's own code raised
 
     @property
-    def key(self) -> tuple[str, str]:
+    def key(self) -> Key:
         return self.flow, self.case
 
     @property
@@ -154,11 +163,6 @@ class Result(msgspec.Struct, kw_only=True):
         return any(change.kind in kinds for change in self.changes)
 
     @property
-    def lost_delegation(self) -> bool:
-        """The baseline has the backend taking more of this case."""
-        return self.has_change("delegation_lost")
-
-    @property
     def fixed(self) -> bool:
         return self.has_change("fixed")
 
@@ -169,16 +173,24 @@ class Result(msgspec.Struct, kw_only=True):
         return [_LOST.get(kind, kind) for kind in kinds]
 
     @property
+    def is_known_failure(self) -> bool:
+        return self.verdict in FAILING and self.expected and not self.suite_fault
+
+    @property
+    def is_new_failure(self) -> bool:
+        """Whether it fails with no excuse. A fault of etsuite never has one."""
+        return self.suite_fault or (self.verdict in FAILING and not self.expected)
+
+    @property
     def fails_run(self) -> bool:
-        return self.suite_fault or (self.verdict in FAILING and not self.expected) or bool(self.losses)
+        return self.is_new_failure or bool(self.losses)
 
     @property
     def is_in_doubt(self) -> bool:
         """It fails the run for its outcome, which a second run can confirm. A missing runner would still be missing."""
         if self.lost_execution:
             return False
-        failed = self.suite_fault or (self.verdict in FAILING and not self.expected)
-        return failed or any(loss not in WORSE_FIGURES for loss in self.losses)
+        return self.is_new_failure or any(loss not in WORSE_FIGURES for loss in self.losses)
 
     @property
     def unrecorded(self) -> bool:
@@ -216,12 +228,24 @@ class RunInfo(msgspec.Struct, kw_only=True):
     gaps: list[str] = []  # why the run cannot show that nothing is worse than in its baseline. Any one fails it
     expectations: dict[str, str] = {}  # flow -> the path of its own expectations
 
+    @property
+    def is_one_of_several(self) -> bool:
+        """Whether the run is a shard that has others beside it."""
+        return self.shard is not None and self.shard[1] > 1
+
+    def seed_of(self, result: Result) -> int:
+        """Return the seed that a result of this run was made with."""
+        return self.seed if result.seed is None else result.seed
+
 
 class ReportError(Exception):
     """Bad input to a report command. The message names the file, the line where there is one, and how to fix it."""
 
 
 def short_op(name: str) -> str:
-    """The name that people use for an operator: `aten._softmax.default` and `Softmax` are both `softmax`."""
+    """Return the name that people use for an operator: `aten._softmax.default` and `Softmax` are both `softmax`."""
     parts = name.strip().lower().replace("::", ".").removeprefix("torch.ops.").split(".")
-    return (parts[1] if len(parts) > 2 or (len(parts) == 2 and parts[0] in ("aten", "torch")) else parts[0]).strip("_")
+    has_namespace = len(parts) > 2 or (len(parts) == 2 and parts[0] in ("aten", "torch"))
+    if has_namespace:
+        del parts[0]
+    return parts[0].strip("_")

@@ -3,9 +3,8 @@
 import re
 from functools import lru_cache
 
-from etsuite.reports.results.record import Result
+from etsuite.reports.results.record import WRONG_NUMBERS, Result
 from etsuite.reports.results.text import first_line
-from etsuite.reports.results.verdicts import WRONG_NUMBERS
 
 WRONG_VALUES = "wrong values"  # in outputs of the right number, shape and dtype
 _SIGNATURE_LENGTH = 100  # further on, messages tend to quote the graph

@@ -10,7 +10,7 @@ from etsuite.reports.results.comparison import Judged
 from etsuite.reports.results.record import FAILING, Culprit, Result
 
 NOT_CHECKED = "not checked here"
-_LOG_LINES = 15
+LOG_LINES = 15
 _MESSAGE_LINES = 20
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # Control characters, line separators, direction overrides and lone surrogates.
@@ -134,7 +134,7 @@ def describe(result: Result, traceback: str = "") -> str:
     if result.suite_fault:
         note("etsuite's fault, please report it", suite_fault_in_words(result))
     if result.verdict in ("crash", "timeout") and result.log.strip():
-        lines += ["  last output:", *(f"    {line}" for line in printable_lines(result.log)[-_LOG_LINES:])]
+        lines += ["  last output:", *(f"    {line}" for line in printable_lines(result.log)[-LOG_LINES:])]
     note("repeat", result.command)
     return "\n".join(lines)
 

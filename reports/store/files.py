@@ -7,15 +7,15 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import msgspec
+
 from etsuite.reports.results.record import ReportError
 
 INFO_FILE = "run.json"
 RESULTS_FILE = "results.jsonl"
 PAGE_FILE = "report.html"  # which `etsuite report` may write again, with a baseline
-TABLE_FILES = (
-    "summary.md",
-    *(f"{name}.{kind}" for name in ("verdicts", "operators", "accuracy", "delegation") for kind in ("md", "csv")),
-)
+STORED_TABLES = ("verdicts", "operators", "accuracy", "delegation")
+TABLE_FILES = ("summary.md", *(f"{name}.{kind}" for name in STORED_TABLES for kind in ("md", "csv")))
 COVERAGE_FOLDER = "coverage"
 _ARTIFACTS = "artifacts"
 
@@ -38,8 +38,13 @@ def replace_file(path: Path, chunks: Iterable[bytes]) -> None:
             draft.unlink(missing_ok=True)
 
 
+def as_json_file(value: object) -> bytes:
+    """Return a value as indented JSON, with a line break at its end."""
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
 def append_lines(path: Path, lines: Iterable[bytes]) -> None:
-    """A last line that a full disk or an interruption cut off goes first, so that it cannot spoil the next."""
+    """Add lines to a file. First drop a last line that was cut off, so that it cannot spoil the next."""
     with writing(path), open(path, "r+b") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
         if file.read(1) not in (b"", b"\n"):
@@ -63,7 +68,8 @@ def refuse_run_file(path: Path) -> None:
         name = spelling.name.casefold()
         folders = [spelling.parent] if name in (INFO_FILE, RESULTS_FILE) else []
         if os.path.exists(spelling):
-            folders += [spelling.parent] if name in TABLE_FILES else []
+            if name in TABLE_FILES:
+                folders.append(spelling.parent)
             folders += [parent.parent for parent in spelling.parents if parent.name in (_ARTIFACTS, COVERAGE_FOLDER)]
         for folder in folders:
             if os.path.exists(folder / RESULTS_FILE):

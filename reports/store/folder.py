@@ -14,7 +14,15 @@ import msgspec
 
 from etsuite.reports.results.record import FORMAT_VERSION, ReportError, Result, RunInfo
 from etsuite.reports.results.text import count
-from etsuite.reports.store.files import INFO_FILE, RESULTS_FILE, append_lines, refuse_device, replace_file, writing
+from etsuite.reports.store.files import (
+    INFO_FILE,
+    RESULTS_FILE,
+    append_lines,
+    as_json_file,
+    refuse_device,
+    replace_file,
+    writing,
+)
 from etsuite.reports.store.migration import info_from_format_1, result_from_format_1, result_from_format_2
 
 _Record = TypeVar("_Record", Result, RunInfo)
@@ -112,7 +120,7 @@ def why_partial(run: Run, *, shard_is_whole: bool = False) -> list[str]:
             reasons.append("is INCOMPLETE: it ended before its first case")
     elif not any(result.conclusive for result in run.results):
         reasons.append("CHECKED NO CASE")
-    if run.info.shard and run.info.shard[1] > 1 and not shard_is_whole:
+    if run.info.shard and run.info.is_one_of_several and not shard_is_whole:
         reasons.append("is only shard {}/{}: etsuite merge joins it with the others".format(*run.info.shard))
     return reasons
 
@@ -269,7 +277,7 @@ def _line(result: Result) -> bytes:
 
 
 def _info_bytes(info: RunInfo) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(_storable(info))) + b"\n"
+    return as_json_file(_storable(info))
 
 
 def _storable(record: _Record) -> _Record:

@@ -8,9 +8,8 @@ import re
 
 from etsuite.reports.results.changes import Change
 from etsuite.reports.results.comparison import Outcome, VerdictChange, compare
-from etsuite.reports.results.record import AFTER_QUANTIZING, Result, RunInfo
+from etsuite.reports.results.record import AFTER_QUANTIZING, FAILING, WRONG_NUMBERS, Result, RunInfo
 from etsuite.reports.results.text import outcome_in_words, quantized_share, verdict_at
-from etsuite.reports.results.verdicts import FAILING, WRONG_NUMBERS
 
 _OUTPUT = re.compile(r"output (\d+)\b")
 _UNEQUAL = re.compile(r"differ in (\d+) of \d+ elements")

@@ -7,14 +7,14 @@ from typing import Any
 
 import typer
 
-from etsuite.cli import check, coverage, doctor, explain, faults, flows, fuzz, reduce, triage, watch
-from etsuite.cli.common import with_equals_signs
+from etsuite.cli import check, coverage, doctor, explain, faults, flows, fuzz, gate, reduce, report, watch
+from etsuite.cli.common import INTERRUPTED, with_equals_signs
+from etsuite.cli.stored import holding_large_runs
 from etsuite.flow.exits import ONLY_IN_A_SCRIPT, USAGE, guarding_exit
 from etsuite.flow.registry import UsageError
 from etsuite.reports.results.record import ReportError
 from etsuite.reports.results.text import printable_lines
 
-_INTERRUPTED = 2
 _PYTEST_ARGUMENTS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 app = typer.Typer(help="Test ExecuTorch backends.", add_completion=False, pretty_exceptions_enable=False)
@@ -43,7 +43,8 @@ class _OwnUsage:
 for _command in (flows.flows, doctor.doctor, check.check, explain.explain, fuzz.fuzz, faults.faults, coverage.coverage):
     app.command()(_command)
 app.command(context_settings=_PYTEST_ARGUMENTS)(watch.watch)
-triage.register(app)
+for _on_runs in (gate.diff, gate.accept, report.merge, report.report, gate.expect, report.history):
+    app.command()(holding_large_runs()(_on_runs))
 reduce.register(app)
 
 
@@ -71,7 +72,7 @@ def _run_command() -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again, as it flushes at exit
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return INTERRUPTED
     except typer.TyperException as error:
         error.show()  # type: ignore[attr-defined]  # typer keeps the class that declares it private
         return USAGE

@@ -1,29 +1,26 @@
 """`etsuite coverage`: how much of a backend the cases of some runs reach."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from etsuite.cli.common import Json, print_json, width
+from etsuite.cli.common import Json, Verbose, print_json, row_limit, warn, width
+from etsuite.reports.render.layout import Table
 from etsuite.reports.results.text import count, printable, some
-
-_ROWS = 20
+from etsuite.reports.store.folder import load_run, why_partial
 
 
 def coverage(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Folders of runs made with --et-coverage.")],
     data_file: Annotated[Path, typer.Option(help="Where to write coverage.py's data.")] = Path("etsuite.coverage"),
-    verbose: Annotated[bool, typer.Option("--verbose", "-v", help=f"Print every row, not the first {_ROWS}.")] = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Show the reach of runs by pass and visitor, and write coverage.py's data for `coverage html` and Codecov."""
-    import shlex
-
     from etsuite.reach import summary
     from etsuite.reach.store import load_parts
-    from etsuite.reports.render.layout import Table
-    from etsuite.reports.store.folder import load_run, why_partial
 
     parts, warnings = [], []
     for folder in runs:
@@ -40,8 +37,7 @@ def coverage(
     tables = summary.tables(reaches)
     if absent := summary.write_data(reaches, data_file):
         warnings.append(f"{data_file} leaves out files that are edited or missing here: {some(absent, 2)}")
-    for warning in warnings:
-        typer.echo(f"warning: {printable(warning)}", err=True)
+    warn(warnings)
     if as_json:
         print_json({name: table.records() for name, table in tables.items()} | {"warnings": warnings})
         return
@@ -54,5 +50,5 @@ def coverage(
     ]
     typer.echo(f"Statements by folder\n{tables['folders'].terminal(width())}\n")
     typer.echo("Passes and visitors, the most unreached statements first, and those never imported last")
-    typer.echo(Table([*shown, "where"], rows).terminal(width(), None if verbose else _ROWS))
+    typer.echo(Table([*shown, "where"], rows).terminal(width(), row_limit(verbose)))
     typer.echo(f"\nTo see each line: coverage html --data-file={printable(shlex.quote(str(data_file)))}")

@@ -9,15 +9,13 @@ from typing import Annotated
 
 import typer
 
-from etsuite.cli.common import UNCHECKED, one_flow, width
+from etsuite.cli.common import INTERRUPTED, UNCHECKED, one_flow, width
 from etsuite.cli.progress import Progress
 from etsuite.flow.registry import UsageError, require
 from etsuite.graphs.ids import OPTIONS
 from etsuite.reach.reads import watch_reads
 from etsuite.reports.results.text import printable
 from etsuite.reports.store.files import locked, writing
-
-_INTERRUPTED = 2
 
 
 def fuzz(
@@ -52,7 +50,8 @@ def fuzz(
     from etsuite.reach.summary import combine
     from etsuite.reports.catalogue.faults import load_catalogue
 
-    catalogue, lines = load_catalogue(), combine(load_parts(reached)).lines if reached else {}
+    catalogue = load_catalogue()
+    lines = combine(load_parts(reached)).lines if reached else {}
     options = tuple(name for name, is_on in zip(OPTIONS, (dynamic, channels_last, float16), strict=True) if is_on)
     versions = {name: importlib.metadata.version(name) for name in ("executorch", "torch")}
     with writing(out):
@@ -77,7 +76,7 @@ def fuzz(
             ending = f"Stopped, since the graphs do not come as far as the backend: {reason}"
     typer.echo("\n".join(filter(None, [summary.terminal(state, out, width()), printable(ending)])))
     if ending:
-        raise typer.Exit(_INTERRUPTED)
+        raise typer.Exit(INTERRUPTED)
     if summary.new_causes(state):
         raise typer.Exit(1)
     if summary.unchecked(state):

@@ -1,22 +1,57 @@
-"""Holds a stored run against a baseline, which is chosen just as it is for a run under way."""
+"""What the commands on stored runs share: they load runs, and choose a baseline just as a run under way does."""
 
+import contextlib
 import difflib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Annotated
 
+import typer
+
+from etsuite.cli.common import warn
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.options import SEPARATOR
 from etsuite.flow.registry import Registry
-from etsuite.reports.baseline.accepted import baseline_of_run, choose_baseline, load_baseline
-from etsuite.reports.render.diff import Diff, diff_against
+from etsuite.reports.baseline.accepted import baseline_of_run, choose_baseline, holds_a_run, load_baseline
+from etsuite.reports.baseline.diff import Diff, diff_against
 from etsuite.reports.results.record import ReportError
 from etsuite.reports.results.text import some
-from etsuite.reports.store.folder import Run
+from etsuite.reports.store.folder import Run, gc_paused, load_run
+
+Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")]
+WholeJson = Annotated[bool, typer.Option("--json", help="Print JSON, with every row.")]
+
+
+@contextlib.contextmanager
+def holding_large_runs() -> Iterator[None]:
+    """Wrap a command that loads whole runs: pause the garbage collector, and report a lack of memory."""
+    try:
+        with gc_paused():
+            yield
+    except MemoryError:
+        raise ReportError("there is too little memory for these runs. Give fewer at a time, or free some.") from None
+
+
+def load(folder: Path, lean: bool = True) -> Run:
+    """Load a run, and print its warnings."""
+    run = load_run(folder, lean=lean)
+    warn(run.warnings)
+    return run
+
+
+def load_run_or_path(path: Path, lean: bool = True) -> Run | Path:
+    """Load a baseline's run. Expectations stay a path, since which of them hold depends on the run that they meet."""
+    if path.exists() and not holds_a_run(path):
+        return path
+    return load(path, lean)
 
 
 def diff_stored(old: Run | Path | None, new: Run, flows: Sequence[str] = ()) -> Diff:
-    """`old` is a run, the path of expectations, or None for the flows' own. `flows` has the values of --flow."""
+    """Hold a run against `old`: a run, the path of expectations, or None for the flows' own.
+
+    `flows` has the values of --flow.
+    """
     version = new.info.packages.get("executorch", "")
     runs, given, info = [new], None, None
     if isinstance(old, Run):

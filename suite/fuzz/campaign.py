@@ -10,20 +10,26 @@ from pathlib import Path
 
 import torch
 
+from etsuite import graphs
 from etsuite.cases.case import case_seed
 from etsuite.flow.definition import TestFlow
+from etsuite.flow.registry import UsageError
 from etsuite.fuzz import summary
 from etsuite.fuzz.choosing import Candidate, Chooser
 from etsuite.fuzz.state import Cause, State
-from etsuite.fuzz.tested_code import TestedCode
 from etsuite.fuzz.triage import SEED, Triage, relabel
 from etsuite.graphs.generator import graph_case, sketch_of
 from etsuite.pipeline.job import Job, Listener
-from etsuite.reach import REACH
+from etsuite.reach import REACH, files
+from etsuite.reach.changes import find_changes
+from etsuite.reach.snapshot import take_snapshot
+from etsuite.reach.store import PartWriter, has_parts, load_parts
+from etsuite.reach.tracer import Reach
+from etsuite.reach.tracker import Tracker
 from etsuite.reduce.reduction import Reducer
 from etsuite.reports.catalogue.faults import Catalogue
 from etsuite.reports.results.record import FAILING, Result
-from etsuite.reports.results.text import first_line
+from etsuite.reports.results.text import first_line, some
 
 _TRACED = 4  # one graph in so many, since tracing makes it take half as long again
 _MOST_UNUSABLE = 10  # graphs in a row that fail before the flow has a part in them
@@ -158,3 +164,36 @@ def _is_unusable(result: Result) -> bool:
     """The graph, or etsuite itself, failed. That says nothing about the backend."""
     early = result.verdict in FAILING and result.stage in ("build", "reference")
     return early or result.verdict == "invalid" or result.suite_fault
+
+
+class TestedCode:
+    """Records the code that a run tests, as --et-coverage does, so that the run goes on only with the same code."""
+
+    __test__ = False
+
+    def __init__(self, flow: TestFlow, folder: Path) -> None:
+        """Make it before a worker imports the backend."""
+        self._flow, self._folder = flow, folder
+        self._snapshot, self._names = take_snapshot(flow, {}), files.Names(Path.cwd())
+        self._tracker = Tracker({flow.name: self._snapshot}, self._names, ())
+        self._writer: PartWriter | None = None
+        self.traced = {flow.name: {self._snapshot.paths[name]: name for name in self._snapshot.sources}}
+
+    def record(self, case: str, reach: Reach | None) -> None:
+        """Store what a graph has run and read. `reach` is None if it was not traced."""
+        entry = self._tracker.entry(self._flow, case, Path(graphs.__file__), True, [reach] if reach else [])
+        self._writer = self._writer or PartWriter(self._folder, entry)
+        self._writer.add(entry)
+
+    def require_unchanged(self) -> None:
+        """Raise a UsageError if the verdicts in the folder are about other code."""
+        differences = ["it has no record of the code that it tested"]
+        if has_parts(self._folder):
+            changes = find_changes(load_parts(self._folder), self._snapshot, self._names, {})
+            differences = [
+                *(f"{place} was edited" for place in changes.reaching),
+                *(f"{name} is deleted" for name in changes.borrowed),
+                *changes.for_all,
+            ]
+        if differences:
+            raise UsageError(f"cannot resume {self._folder}: {some(differences, 1)}. Choose another folder.")

@@ -3,13 +3,11 @@
 import shlex
 from pathlib import Path
 
-import msgspec
-
 from etsuite.fuzz.state import FINDINGS_FILE, Cause, State
 from etsuite.reports.render.layout import Table, wrapped
+from etsuite.reports.results.record import WRONG_NUMBERS
 from etsuite.reports.results.text import clip, count, first_line, markdown, place, printable, some, verdict_at
-from etsuite.reports.results.verdicts import WRONG_NUMBERS
-from etsuite.reports.store.files import replace_file
+from etsuite.reports.store.files import as_json_file, replace_file
 
 
 def in_order(state: State) -> list[Cause]:
@@ -92,7 +90,7 @@ def write_files(state: State, folder: Path) -> None:
         }
         for cause in in_order(state)
     ]
-    replace_file(folder / FINDINGS_FILE, [msgspec.json.format(msgspec.json.encode(findings)), b"\n"])
+    replace_file(folder / FINDINGS_FILE, [as_json_file(findings)])
     parts = [
         f"# Fuzzing {markdown(state.settings.flow)}, seed {state.settings.seed}\n",
         markdown(" ".join(totals(state))) + "\n",

@@ -18,8 +18,7 @@ from etsuite.reduce.search import Search, same_failure
 from etsuite.reduce.verify import verify
 from etsuite.reports.catalogue.faults import TRIGGERS, Catalogue, Takes
 from etsuite.reports.catalogue.patterns import Graph, Pattern
-from etsuite.reports.results.record import Result
-from etsuite.reports.results.verdicts import WRONG_NUMBERS
+from etsuite.reports.results.record import WRONG_NUMBERS, Result
 from etsuite.reports.store.files import replace_file
 from etsuite.sketch.graph import Sketch, names_in
 

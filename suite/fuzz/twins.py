@@ -1,6 +1,6 @@
 """The near twins of a graph. Each lacks one trigger, and is otherwise as close to the graph as can be.
 
-If a graph fails and its twin passes, the failure takes that trigger. `reports.faults.TRIGGERS` has their names.
+If a graph fails and its twin passes, the failure takes that trigger. `catalogue.faults.TRIGGERS` has their names.
 """
 
 import math

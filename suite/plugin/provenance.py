@@ -1,4 +1,4 @@
-"""The machine and the packages that a run took place on."""
+"""The machine and the packages that a run took place on, and notes on the versions that are untested."""
 
 import contextlib
 import datetime
@@ -6,13 +6,16 @@ import importlib.metadata
 import os
 import platform
 import re
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from etsuite import shortcuts
 from etsuite.flow.definition import TestFlow
+from etsuite.reports.baseline.entries import release
 from etsuite.reports.results.record import RunInfo
 
 
@@ -70,3 +73,21 @@ def packages(flows: Iterable[TestFlow]) -> dict[str, str]:
     for flow in flows:
         versions |= flow.tools()
     return versions
+
+
+TESTED = {"executorch": ("1.5.1", "1.6.0"), "torch": ("2.14.1", "2.15.0"), "torchao": ("0.18.0",)}
+
+
+def version_notes(stock: bool, quantized: bool) -> list[str]:
+    installed = {name: importlib.metadata.version(name) for name in TESTED}
+    untested = [name for name, version in installed.items() if str(release(version)) not in TESTED[name]]
+    notes = [
+        f"{name} {installed[name]} is untested; etsuite is tested with {' and '.join(TESTED[name])}"
+        for name in untested
+    ]
+    # Asking imports torch, which takes seconds. On a tested version, only a worker asks, and the run's summary tells.
+    if not stock and {"torch", "torchao"}.intersection(untested):
+        with warnings.catch_warnings(action="ignore"):
+            off = shortcuts.unrecognised(quantized)
+        notes += [shortcuts.describe_off(off)] if off else []
+    return notes

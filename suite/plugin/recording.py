@@ -18,8 +18,8 @@ from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import describe_need
 from etsuite.plugin.messages import Finished, Key, Message, Plan, Refusal, Shared, TestEnded, TestStarted, call_id
 from etsuite.plugin.options import runs_tests
+from etsuite.plugin.provenance import version_notes
 from etsuite.plugin.run_folder import RunFolder
-from etsuite.plugin.versions import version_notes
 from etsuite.reports.baseline.accepted import Baseline, choose_baseline, load_baseline
 from etsuite.reports.results.record import ReportError, Result
 from etsuite.reports.results.text import printable, some
@@ -226,14 +226,13 @@ class Recorder:
         results, info = self._run.results, self._run.info
         if info.gaps or any(result.fails_run for result in results):
             return pytest.ExitCode.TESTS_FAILED
-        is_one_of_several = info.shard is not None and info.shard[1] > 1
-        if not is_one_of_several and not any(result.conclusive for result in results):
+        if not info.is_one_of_several and not any(result.conclusive for result in results):
             return pytest.ExitCode.NO_TESTS_COLLECTED
         return status
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._run:
-            from etsuite.reports.render.tables import terminal_summary
+            from etsuite.reports.render.terminal import terminal_summary
 
             terminalreporter.write_sep("=", "etsuite")
             width = shutil.get_terminal_size((120, 24)).columns

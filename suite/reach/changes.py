@@ -8,8 +8,7 @@ from pathlib import Path
 
 from etsuite.reach import files
 from etsuite.reach.edits import EVERY_LINE, Edit, Statement, compiles, find_edits
-from etsuite.reach.packages import version_of
-from etsuite.reach.snapshot import Snapshot
+from etsuite.reach.snapshot import Snapshot, version_of
 from etsuite.reach.store import UNSTEADY, Part
 
 _find_edits = functools.cache(find_edits)  # the shards of a run hold the same text

@@ -1,7 +1,15 @@
-"""A flow's backend and settings as they are now: what a run records, and what a later run compares."""
+"""A flow's backend, settings and packages as they are now: what a run records, and what a later run compares.
 
+The version of an installed package stands for its files, unless one of them was edited in place.
+"""
+
+import base64
+import csv
+import hashlib
+import importlib.metadata
+import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,3 +49,36 @@ def take_snapshot(flow: TestFlow, options: Mapping[str, str]) -> Snapshot:
         else:
             snapshot.data[name] = files.digest(path) or ""
     return snapshot
+
+
+def version_of(package: str) -> str:
+    """Return a package's version, with a digest of the files that differ from its wheel's. "" if it is absent."""
+    try:
+        distribution = importlib.metadata.distribution(package)
+    except importlib.metadata.PackageNotFoundError:
+        return ""
+    edited = "".join(_edited_files(distribution))
+    if not edited:
+        return distribution.version
+    return f"{distribution.version} with edits {hashlib.sha256(edited.encode()).hexdigest()[:8]}"
+
+
+def _edited_files(distribution: importlib.metadata.Distribution) -> Iterator[str]:
+    """Yield the name and digest of each file that is not as it was installed. Only those saved since then are read."""
+    folder = Path(str(distribution.locate_file("")))
+    rows = [row for row in csv.reader((distribution.read_text("RECORD") or "").splitlines()) if len(row) == 3]
+    installed = next((files.stamp(folder / name) for name, _, _ in rows if name.endswith(".dist-info/RECORD")), None)
+    if not installed:
+        return
+    for name, recorded, _ in rows:
+        if not recorded.startswith("sha256=") or name.startswith("..") or name.endswith((".h", ".pyc", ".pyi")):
+            continue
+        try:
+            if os.stat(os.path.join(folder, name)).st_mtime_ns <= installed[0]:
+                continue
+            digest = hashlib.sha256((folder / name).read_bytes()).digest()
+        except OSError:  # an image may leave out files that nothing uses
+            continue
+        found = "sha256=" + base64.urlsafe_b64encode(digest).decode().rstrip("=")
+        if found != recorded:
+            yield f"{name} {found}"

@@ -13,9 +13,8 @@ from pathlib import Path
 
 from etsuite.flow.definition import TestFlow
 from etsuite.reach import files
-from etsuite.reach.packages import version_of
 from etsuite.reach.reads import take_reads
-from etsuite.reach.snapshot import Snapshot
+from etsuite.reach.snapshot import Snapshot, version_of
 from etsuite.reach.store import UNSTEADY, Header, Reached
 from etsuite.reach.tracer import Reach
 

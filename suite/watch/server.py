@@ -177,7 +177,7 @@ def _import_core(watch: Watch) -> None:
     from etsuite.pipeline.warm_up import warm_up_core
 
     warm_up_core()
-    for module in ("watch.run", "workers.zygote", "plugin.startup", "plugin.edit_loop", "reports.page"):
+    for module in ("watch.run", "workers.zygote", "plugin.startup", "plugin.edit_loop", "reports.render.page"):
         importlib.import_module(f"etsuite.{module}")
 
 

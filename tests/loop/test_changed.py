@@ -12,9 +12,8 @@ import torch
 from etsuite import TestFlow
 from etsuite.reach import files
 from etsuite.reach.changes import find_changes
-from etsuite.reach.packages import version_of
 from etsuite.reach.selection import Recording, choose
-from etsuite.reach.snapshot import take_snapshot
+from etsuite.reach.snapshot import take_snapshot, version_of
 from etsuite.reach.store import Header, Part
 from etsuite.reports.results.record import ReportError, Result
 from etsuite.reports.store.folder import Run, load_info

@@ -123,11 +123,11 @@ def test_a_later_executorch_is_accepted():
 
 def test_the_header_names_the_shortcuts_that_an_untested_torch_turns_off(monkeypatch):
     from etsuite import shortcuts
-    from etsuite.plugin import versions
+    from etsuite.plugin import provenance
 
-    assert versions.version_notes(stock=False, quantized=False) == []
-    monkeypatch.setitem(versions.TESTED, "torch", ("1.0",))
+    assert provenance.version_notes(stock=False, quantized=False) == []
+    monkeypatch.setitem(provenance.TESTED, "torch", ("1.0",))
     monkeypatch.setitem(shortcuts.KNOWN, "lazy_codegen", ("another",))
-    untested, off = versions.version_notes(stock=False, quantized=False)
+    untested, off = provenance.version_notes(stock=False, quantized=False)
     assert untested.endswith("is untested; etsuite is tested with 1.0")
     assert off.endswith("has changed: lazy_codegen")

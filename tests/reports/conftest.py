@@ -6,10 +6,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
-from etsuite.cli import triage
+from etsuite.cli import app
 from etsuite.reports.results.record import FAILING, ReportError, Result, RunInfo
 from etsuite.reports.store.folder import RunWriter
 
@@ -56,8 +55,6 @@ def store(tmp_path):
 
 @pytest.fixture
 def cli():
-    app = typer.Typer()
-    triage.register(app)
     return lambda *args: CliRunner().invoke(app, [str(arg) for arg in args], catch_exceptions=False)
 
 

@@ -1,7 +1,8 @@
 import pytest
 
-from etsuite.reports.catalogue.causes import group_causes, signature, whose_fault
+from etsuite.reports.catalogue.causes import causes_in, group_causes, whose_fault
 from etsuite.reports.results.record import FAILING, Culprit
+from etsuite.reports.results.signatures import signature
 
 OPERATORS = [f"op{letter}{other}" for letter in "abcdef" for other in "abcdefghij"]
 
@@ -114,7 +115,6 @@ def test_a_users_test_with_no_operator_still_has_a_cause(result):
         ("error", {"stage": "quantize"}, "quantizer"),
         ("quant_loss", {}, "quantizer"),
         ("error", {"stage": "lower", "delegates": 0}, "backend"),
-        ("error", {"stage": "lower", "flow": "portable"}, "export"),
         ("mismatch", {}, "backend"),
         ("mismatch", {"delegates": 0}, "portable kernel"),
         ("mismatch", {"delegates": 0, "evidence": "reference"}, "backend"),
@@ -131,14 +131,25 @@ def test_whose_fault(result, verdict, fields, fault):
     assert whose_fault(result("add[a]", verdict, **fields)) == fault
 
 
-def test_a_leftover_operator_that_is_wrong_on_portable_too_is_not_the_backends_fault(result):
-    (cause,) = causes(
-        [
-            result("flip[a]", "mismatch", flow="portable", delegates=0),
-            result("flip[a]", "mismatch", credited=[], cpu_ops={"aten.flip.default": 1}),
-        ]
-    )
-    assert (cause.fault, cause.flows) == ("portable kernel", ["npu", "portable"])
+def test_an_error_in_lowering_with_no_backend_is_the_fault_of_export(result):
+    assert whose_fault(result("add[a]", "error", stage="lower"), has_backend=False) == "export"
+
+
+def test_a_leftover_operator_that_is_wrong_with_no_backend_too_is_not_the_backends_fault(result, store):
+    results = [
+        result("flip[a]", "mismatch", flow="cpu", delegates=0),
+        result("flip[a]", "mismatch", credited=[], cpu_ops={"aten.flip.default": 1}),
+    ]
+    (cause,) = causes_in(store(results, non_delegating=["cpu"]), results)
+    assert (cause.fault, cause.flows) == ("portable kernel", ["cpu", "npu"])
+
+
+@pytest.mark.parametrize(("non_delegating", "quantized_ops"), [([], None), (["cpu"], 1)])
+def test_a_flow_that_may_delegate_or_that_quantizes_excuses_no_backend(result, store, non_delegating, quantized_ops):
+    other = result("flip[a]", "error", flow="cpu", delegates=0, quantized_ops=quantized_ops)
+    failure = result("flip[a]", "error")
+    (cause,) = causes_in(store([other, failure], non_delegating=non_delegating), [failure])
+    assert cause.fault == "backend"
 
 
 def test_a_graph_that_no_longer_exports_once_quantized_is_the_quantizers_fault(result):

@@ -77,7 +77,7 @@ def test_a_baseline(runs, tmp_path, as_file, given_by_user):
         red |= {case for case in pairs("fixed", "now_unsupported") if not case.startswith("flaky")}
     assert {result.case for result in judged if result.fails_run} == red
     assert {result.case for result in judged if result.fixed} == pairs("fixed")
-    assert {result.case for result in judged if result.lost_delegation} == pairs("delegation_lost")
+    assert {result.case for result in judged if result.has_change("delegation_lost")} == pairs("delegation_lost")
 
 
 def test_expect(runs, tmp_path):
@@ -109,7 +109,12 @@ def test_a_skip_or_a_fault_of_etsuite_is_compared_with_nothing(result, store, tm
     old = store([result("a"), result("b", "mismatch")])
     new = store([result(case, verdict, **fields) for case in "abc"])
     for judged in map(load_baseline([old.folder], "1.6.0").apply, new.results):
-        assert (judged.fails_run, judged.fixed, judged.lost_delegation, judged.expected) == (red, False, False, False)
+        assert (judged.fails_run, judged.fixed, judged.has_change("delegation_lost"), judged.expected) == (
+            red,
+            False,
+            False,
+            False,
+        )
     assert not load_baseline([new.folder], "1.6.0").entries
     assert [row[:3] for row in read_history([old.folder, new.folder]).failing.rows] == [["b", "npu", "mismatch"]]
     record_expectations([old], tmp_path / "known.toml")

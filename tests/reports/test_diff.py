@@ -3,6 +3,7 @@ import json
 import pytest
 
 from etsuite.cli.stored import diff_stored
+from etsuite.reports.render.diff import conclusion
 
 FOUR_TAKEN = {"delegated_ops": {"add": 4}}
 
@@ -80,7 +81,7 @@ def test_a_case_known_to_be_flaky_neither_regresses_nor_is_fixed(result, store):
     known = {"expected": True, "baseline": "flaky"}
     old = store([result("a", "crash", **known), result("b", **known), result("c", "crash", **known)])
     new = store([result("a", "mismatch", **known), result("b", "crash", **known), result("c")])
-    assert diff_stored(old, new).conclusion == "Nothing regressed."
+    assert conclusion(diff_stored(old, new)) == "Nothing regressed."
 
 
 def test_only_the_packages_that_matter_are_listed_unless_verbose(result, store, cli):

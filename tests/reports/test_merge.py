@@ -1,6 +1,7 @@
 import pytest
 
-from etsuite.reports.render.tables import terminal_summary, write_tables
+from etsuite.reports.render.documents import write_tables
+from etsuite.reports.render.terminal import terminal_summary
 from etsuite.reports.results.record import ReportError, RunInfo
 from etsuite.reports.store.folder import RunWriter, load_run
 

@@ -8,7 +8,7 @@ import pytest
 
 from etsuite.reports.baseline.accepted import load_baseline
 from etsuite.reports.baseline.expect import record_expectations
-from etsuite.reports.render.tables import write_tables
+from etsuite.reports.render.documents import write_tables
 from etsuite.reports.results.record import ReportError, RunInfo
 from etsuite.reports.store import folder as store_module
 from etsuite.reports.store.folder import RunWriter, load_run

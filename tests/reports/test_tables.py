@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from etsuite.reports.render import tables
-from etsuite.reports.render.documents import support_table
+from etsuite.reports.render.attention import alarms, new_and_known
+from etsuite.reports.render.documents import write_tables
 from etsuite.reports.render.layout import Table
+from etsuite.reports.render.tables import make_table
+from etsuite.reports.render.terminal import terminal_summary
 from etsuite.reports.results.changes import Change
 from etsuite.reports.results.record import Culprit
 from etsuite.reports.results.text import describe, printable
@@ -18,7 +20,7 @@ from etsuite.reports.results.text import describe, printable
 
 def test_known_failures_are_counted_apart_from_new_ones(result, store):
     run = store([result("a"), result("b", "mismatch"), result("c", "mismatch", expected=True), result("d", "lowered")])
-    assert tables.verdict_counts(run).to_dict("records") == [
+    assert make_table(run, "verdicts").records() == [
         {
             "flow": "npu",
             "cases": 4,
@@ -42,7 +44,7 @@ def test_an_operator_is_credited_only_where_the_backend_took_it_and_passed(resul
             result("pad[a]", "error"),
         ]
     )
-    assert tables.operator_matrix(run).to_numpy().tolist() == [
+    assert make_table(run, "operators").rows == [
         ["add", "1 pass, 1 fail"],
         ["conv", "1 pass (reference)"],
         ["gelu", "1 lowered"],
@@ -50,7 +52,7 @@ def test_an_operator_is_credited_only_where_the_backend_took_it_and_passed(resul
         ["pad", "1 fail"],
         ["sort", "1 fallback"],
     ]
-    support = [word for _, word in support_table(run).rows]
+    support = [word for _, word in make_table(run, "support").rows]
     assert support == ["partial: 1 of 2, 1 failing", "yes (reference)", "lowers", "yes", "fails: 1 of 1", "no"]
 
 
@@ -61,13 +63,13 @@ def test_shares_are_of_operators(result, store):
             result("b", "fallback", cpu_ops={"sort": 1}, quantized_ops=0, float_ops=1),
         ]
     )
-    (row,) = tables.delegation(run).to_dict("records")
+    (row,) = make_table(run, "delegation").records()
     assert (row["delegated %"], row["quantized %"], row["cases left in float"]) == (75, 25, 1)
 
 
 def test_accuracy_lists_the_worst_first_with_its_metrics(result, store):
     run = store([result("a", bound_ratio=0.1), result("b", bound_ratio=0.9, metrics={"vela_cycles": 1234567})])
-    tables.write_tables(run)
+    write_tables(run)
     rows = list(csv.DictReader((run.folder / "accuracy.csv").read_text().splitlines()))
     assert [(row["case"], row["vela_cycles"]) for row in rows] == [("b", "1234567.0"), ("a", "")]
 
@@ -82,18 +84,18 @@ def test_the_summary_leads_with_new_causes(result, store):
             result("e", suite_fault=True),
         ]
     )
-    text = tables.terminal_summary(run, 100)
+    text = terminal_summary(run, 100)
     assert text.splitlines()[1].strip() == "1  The lower stage raises: new trouble (b)"
     landmarks = ["pytest -k b", "etsuite expect", "Lost delegation", "shortcuts", "verdicts", "Known failures", "Fixed"]
     assert sorted(landmarks, key=text.index) == landmarks
-    assert ("old trouble" in text, "old trouble" in tables.terminal_summary(run, 100, verbose=True)) == (False, True)
+    assert ("old trouble" in text, "old trouble" in terminal_summary(run, 100, verbose=True)) == (False, True)
 
 
 def test_a_green_run_is_short_and_leaves_the_tables_to_verbose(result, store):
     known = [result(f"old{n}[a]", "error", message=f"trouble {'x' * n}", expected=True) for n in range(30)]
     fixed = [Change("fixed", "error at lower", "pass")]
     rest = [result(f"op{n}[a]", snr_db=n, unchecked=[f"No size {n}."], changes=fixed) for n in range(50)]
-    brief, whole = (tables.terminal_summary(store(known + rest), 80, verbose) for verbose in (False, True))
+    brief, whole = (terminal_summary(store(known + rest), 80, verbose) for verbose in (False, True))
     assert len(brief.splitlines()) < 15 and "50 pass, 30 known to fail" in brief
     assert ("op49" in brief, "op49" in whole) == (False, True)
 
@@ -101,7 +103,7 @@ def test_a_green_run_is_short_and_leaves_the_tables_to_verbose(result, store):
 def test_a_small_run_shows_the_figures_of_each_flow_in_one_table(result, store):
     metrics = dict.fromkeys(["npu_cycles", "npu_sram_bytes", "npu_flash_bytes", "top1_agreement"], 1234567.0)
     run = store([result("net", flow=f"a_long_name+macs={n}", snr_db=n, metrics=metrics) for n in (32, 64)])
-    rows = [line.split() for line in tables.terminal_summary(run, 80).splitlines()]
+    rows = [line.split() for line in terminal_summary(run, 80).splitlines()]
     assert ["a_long_name+macs=64", "64", *["1,234,567"] * 4] in rows
 
 
@@ -116,11 +118,11 @@ def test_a_table_fits_the_terminal_and_loses_no_text(rows, columns):
 
 def test_a_flow_that_delegated_nothing_is_called_out_unless_by_design(result, store):
     run = store([result("a", "fallback"), result("a", flow="cpu", delegates=0)], non_delegating=["cpu"])
-    assert [line.split()[:3] for line in tables.alarms(run)] == [["npu", "DELEGATED", "NOTHING"]]
+    assert [line.split()[:3] for line in alarms(run)] == [["npu", "DELEGATED", "NOTHING"]]
 
 
 def test_a_flow_that_rewrites_operators_is_not_called_idle(result, store):
-    assert tables.alarms(store([result("a", delegates=0), result("b", "fallback")])) == []
+    assert alarms(store([result("a", delegates=0), result("b", "fallback")])) == []
 
 
 def test_a_crash_is_described_with_the_last_of_its_log(result):
@@ -141,10 +143,10 @@ def test_an_error_is_described_with_its_culprit_and_the_traceback_that_is_asked_
 
 def test_what_a_verdict_does_not_cover_is_in_every_table(result, store, cli):
     run = store([result("add[a]", unchecked=["Only one size ran."]), result("add[b]")])
-    tables.write_tables(run)
-    assert tables.verdict_counts(run)["of all, partly checked"].tolist() == [1]
-    assert tables.operator_matrix(run)["npu"].tolist() == ["2 pass; 1 partly checked"]
-    assert support_table(run).rows == [["add", "yes; 1 partly checked"]]
+    write_tables(run)
+    assert [row["of all, partly checked"] for row in make_table(run, "verdicts").records()] == [1]
+    assert make_table(run, "operators").records() == [{"operator": "add", "npu": "2 pass; 1 partly checked"}]
+    assert make_table(run, "support").rows == [["add", "yes; 1 partly checked"]]
     texts = [(run.folder / name).read_text() for name in ("summary.md", "accuracy.csv")]
     texts += [cli("report", run.folder, *options).stdout for options in ([], ["-v"], ["--json"], ["--format", "csv"])]
     assert all("Only one size ran." in text for text in [*texts, describe(run.results[0])])
@@ -154,11 +156,11 @@ def test_skips_and_faults_of_etsuite_do_not_count_against_the_backend(result, st
     ours = {"suite_fault": True, "suite_error": "KeyError: 3", "at_fault": "etsuite", "expected": True}
     skipped = result("mul[a]", "unsupported", skipped=True, message="needs timm")
     run = store([result("add[a]"), result("add[b]", "error", **ours), skipped])
-    assert support_table(run).rows == [["add", "yes"], ["mul", "not checked here"]]
-    assert "unsupported" not in tables.verdict_counts(run)
-    (cause,), known = tables.new_and_known(run)
+    assert make_table(run, "support").rows == [["add", "yes"], ["mul", "not checked here"]]
+    assert "unsupported" not in make_table(run, "verdicts").header
+    (cause,), known = new_and_known(run)
     assert (cause.fault, cause.title, known) == ("etsuite", "KeyError: 3 (add)", [])
-    text = tables.terminal_summary(run, 120) + describe(run.results[1])
+    text = terminal_summary(run, 120) + describe(run.results[1])
     assert ("its own code raised KeyError: 3" in text, "needs timm" in text, "shortcuts" in text) == (True, True, False)
 
 
@@ -169,14 +171,14 @@ def hostile_run(result, store, hostile):
 
 
 def test_hostile_text_cannot_steer_a_terminal(hostile_run):
-    text = tables.terminal_summary(hostile_run, 200) + describe(hostile_run.results[0])
+    text = terminal_summary(hostile_run, 200) + describe(hostile_run.results[0])
     assert text.replace("\n", "").isprintable()
     assert r"\x1b[2J\x00" in text
 
 
 def test_hostile_text_stays_text_in_every_file(hostile_run, hostile, cli):
     folder = hostile_run.folder
-    tables.write_tables(hostile_run)
+    write_tables(hostile_run)
     for name in ("all.md", "all.csv"):
         cli("report", folder, "--out", folder / name)
     for file in folder.glob("*.csv"):
@@ -218,8 +220,8 @@ def test_an_empty_run_has_a_report(store, cli, tmp_path, suffix):
 
 
 def test_reports_import_no_torch():
-    modules = ", ".join(f"etsuite.reports.{name}" for name in ("page", "history", "merge", "expect"))
-    code = f"import sys, etsuite.cli.triage, {modules}; print('torch' in sys.modules)"
+    modules = ", ".join(f"etsuite.reports.{name}" for name in ("render.page", "render.terminal", "baseline.expect"))
+    code = f"import sys, etsuite.cli, {modules}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
