@@ -32,14 +32,15 @@ if TYPE_CHECKING:
     from etsuite.pipeline.editing import Pipeline
     from etsuite.pipeline.stages import calibrate, float_module, lower_with
     from etsuite.plugin.fixture import TestRunner
-    from etsuite.reports.results.record import Culprit, Result
+    from etsuite.reports.results.record import Culprit, ReportError, Result
+    from etsuite.reports.store.frame import load_results
     from etsuite.steps.delegate_models import Delegate
 else:
     __getattr__ = lazy_exports(__name__)
 
 __all__ = [
     "Call", "Case", "Cases", "CommandRunner", "Culprit", "Delegate", "DelegateFacts", "DelegateModel", "HostRuntime",
-    "Keywords", "Limit", "LogPatterns", "Lowering", "Option", "Pipeline", "Requirement", "Result", "Runner", "Split",
-    "Stage", "Stop", "Subject", "TestFlow", "TestRunner", "Trial", "Unavailable", "calibrate", "checks",
-    "float_module", "lower_with", "needs_module", "pass_flow", "run_in_eager", "with_options",
+    "Keywords", "Limit", "LogPatterns", "Lowering", "Option", "Pipeline", "ReportError", "Requirement", "Result",
+    "Runner", "Split", "Stage", "Stop", "Subject", "TestFlow", "TestRunner", "Trial", "Unavailable", "calibrate",
+    "checks", "float_module", "load_results", "lower_with", "needs_module", "pass_flow", "run_in_eager", "with_options",
 ]  # fmt: skip

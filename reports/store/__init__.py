@@ -1,1 +1,1 @@
-"""Runs on disk: their folders, their older formats, and shards joined into one."""
+"""Runs on disk: their folders, their older formats, shards joined into one, and results as a DataFrame."""
