@@ -19,10 +19,11 @@ from etsuite.reports.render.attention import alarms, new_and_known
 from etsuite.reports.render.diff import conclusion, headline, main_setup, setup
 from etsuite.reports.render.documents import provenance, write_tables
 from etsuite.reports.results.changes import KINDS, LOSSES, WORSE
-from etsuite.reports.results.record import FAILING, VERDICTS, Culprit, Result
+from etsuite.reports.results.record import COLUMNS, FAILING, VERDICTS, Culprit, Result
 from etsuite.reports.results.text import (
     LOG_LINES,
     NOT_CHECKED,
+    cell_text,
     clip,
     full_place,
     in_a_sentence,
@@ -88,12 +89,15 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
         new, known = new_and_known(run)
     causes = new + known
     metrics = sorted({name for result in results for name in result.metrics})
+    labelled = [column for column in COLUMNS if column.label]
     row_of = {id(result): row for row, result in enumerate(results)}
     cause_of = {id(result): index for index, cause in enumerate(causes) for result in cause.results}
     return {
         "verdicts": [*(name for verdict in VERDICTS for name in (verdict, f"{verdict} (in float)")), NOT_CHECKED],
         "failing": sorted(FAILING),
+        "labelled": [[column.label, column.name] for column in labelled],
         "columns": {
+            **{column.name: _column(cell_text(r, column) for r in results) for column in labelled},
             "case": _column(r.case for r in results),
             "flow": _column(r.flow for r in results),
             "verdict": _column(map(marked_verdict, results)),
@@ -115,10 +119,7 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
             "message": _column((r.message for r in results), lambda text: printable_lines(clip(text, _MESSAGE_LENGTH))),
             "log": _column((r.log for r in results), lambda text: printable_lines(text)[-LOG_LINES:]),
             "worst": _column(r.worst if r.verdict in FAILING else "" for r in results),
-            "known": _column(r.known for r in results),
             "baseline": _column(verdict_at(r.baseline, r.baseline_stage) for r in judged),
-            "issue": _column(r.issue for r in results),
-            "owner": _column(r.owner for r in results),
             "fault": _column(r.fault and f"{r.fault}: {r.fault_title}" for r in results),
             # Cut at the case's id, the commands of a flow are all the same.
             "command": _column(_around_id(r.command, r) for r in results),

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import pandas as pd
 
 from etsuite.reports.render.layout import Table
-from etsuite.reports.results.record import FAILING, TAKEN, VERDICTS, Result
-from etsuite.reports.results.text import NOT_CHECKED, marked_verdict, numbers_from, place
+from etsuite.reports.results.record import COLUMNS, FAILING, TAKEN, VERDICTS, Result
+from etsuite.reports.results.text import NOT_CHECKED, cell, cell_text, marked_verdict, numbers_from
 from etsuite.reports.store.folder import Run
 
 TITLES = {
@@ -18,11 +18,6 @@ TITLES = {
     "delegation": "Delegated and quantized share",
     "support": "Operator support",
 }
-_RESULT_FIELDS = [
-    "case", "flow", "verdict", "stage", "expected", "evidence", "message", "known", "snr_db", "cosine", "max_error",
-    "mean_error", "bound_ratio", "delegates", "quantized_ops", "pte_bytes", "seconds", "command",
-    "left_in_float", "skipped", "at_fault", "runner",
-]  # fmt: skip
 _ACCURACY = ["case", "flow", "verdict", "evidence", "max error", "mean error", "SNR dB", "cosine", "of bound"]
 _IN_FLOAT = "in float"
 _SUITE_FAULT = "etsuite's fault"
@@ -44,11 +39,9 @@ def make_table(run: Run, name: str) -> Table:
 
 
 def _results(run: Run) -> Table:
-    rows = []
-    for result in run.results:
-        culprit = place(result.culprit) if result.culprit else ""
-        rows.append([*(getattr(result, name) for name in _RESULT_FIELDS), culprit, " ".join(result.unchecked)])
-    return Table([*_RESULT_FIELDS, "culprit", "unchecked"], rows)
+    columns = [column for column in COLUMNS if column.in_results]
+    rows = [[cell(result, column) for column in columns] for result in run.results]
+    return Table([column.name for column in columns], rows)
 
 
 def _verdicts(run: Run) -> Table:
@@ -96,7 +89,7 @@ def _by_operator(run: Run, in_words: Callable[[Counter[str]], str]) -> Table:
             outcomes[operator, result.flow][_operator_outcome(result, operator)] += 1
             partly_checked[operator, result.flow] += result.partly_checked
 
-    def cell(operator: str, flow: str) -> str:
+    def summary(operator: str, flow: str) -> str:
         text = in_words(outcomes[operator, flow])
         if partly_checked[operator, flow]:
             text += f"; {partly_checked[operator, flow]} {_PARTLY_CHECKED}"
@@ -104,7 +97,7 @@ def _by_operator(run: Run, in_words: Callable[[Counter[str]], str]) -> Table:
 
     flows = sorted({result.flow for result in run.results})
     operators = sorted({operator for operator, _ in outcomes})
-    rows = [[operator, *(cell(operator, flow) for flow in flows)] for operator in operators]
+    rows = [[operator, *(summary(operator, flow) for flow in flows)] for operator in operators]
     return Table(["operator", *flows], rows)
 
 
@@ -137,28 +130,31 @@ def _accuracy(run: Run) -> Table:
     results = [r for r in run.results if r.evidence != "none" or r.snr_db is not None or r.metrics]
     results.sort(key=lambda r: (r.verdict not in FAILING, -(r.bound_ratio or 0), r.snr_db or 0, r.case, r.flow))
     metrics = sorted({name for result in results for name in result.metrics})
-    rows = [
-        (
-            *(r.case, r.flow, r.verdict, r.evidence, r.max_error, r.mean_error, r.snr_db, r.cosine, r.bound_ratio),
-            *(r.left_in_float or None, " ".join(r.unchecked) or None, r.runner or None),
-            *map(r.metrics.get, metrics),
-        )
-        for r in results
-    ]
-    return Table([*_ACCURACY, _IN_FLOAT, "not checked", "runner", *metrics], rows)
+    others = [column for column in COLUMNS if column.in_accuracy]
+    rows = []
+    for r in results:
+        row = [r.case, r.flow, r.verdict, r.evidence, r.max_error, r.mean_error, r.snr_db, r.cosine, r.bound_ratio]
+        row += [r.left_in_float or None, " ".join(r.unchecked) or None]
+        row += [cell(r, column) if cell_text(r, column) else None for column in others]
+        row += map(r.metrics.get, metrics)
+        rows.append(row)
+    return Table([*_ACCURACY, _IN_FLOAT, "not checked", *(column.name for column in others), *metrics], rows)
 
 
 def _delegation(run: Run) -> Table:
     """Say for each flow how much of the lowered graphs the backend took, and how much the quantizer did."""
-    columns = ["flow", "cases", "cases delegated", "ops delegated", "ops on CPU", "ops quantized", "ops in float"]
-    rows = [
-        (
-            *(r.flow, 1, int(r.delegates > 0), sum(r.delegated_ops.values()), sum(r.cpu_ops.values())),
-            *(r.quantized_ops or 0, r.float_ops or 0, int(r.quantized_ops == 0 and r.float_ops != 0)),
-        )
-        for r in run.results
-    ]
-    sums = pd.DataFrame(rows, columns=[*columns, "cases left in float"]).groupby("flow").sum()
+    results = run.results
+    counts = {
+        "flow": [r.flow for r in results],
+        "cases": [1] * len(results),
+        "cases delegated": [int(r.delegates > 0) for r in results],
+        "ops delegated": [sum(r.delegated_ops.values()) for r in results],
+        "ops on CPU": [sum(r.cpu_ops.values()) for r in results],
+        "ops quantized": [r.quantized_ops or 0 for r in results],
+        "ops in float": [r.float_ops or 0 for r in results],
+        "cases left in float": [int(r.quantized_ops == 0 and r.float_ops != 0) for r in results],
+    }
+    sums = pd.DataFrame(counts).groupby("flow").sum()
 
     def share(part: str, rest: str) -> pd.Series:
         whole = sums[part] + sums[rest]

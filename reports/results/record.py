@@ -1,6 +1,6 @@
 """What a run stores: one `Result` for each case and flow, with its verdict, and one `RunInfo`."""
 
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, NamedTuple, get_args
 
 import msgspec
 
@@ -57,7 +57,7 @@ class Figures(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_f
 
 
 class Result(msgspec.Struct, kw_only=True):
-    """One case on one flow. docs/reference.md describes every field."""
+    """One case on one flow. docs/reference.md describes every field, and `COLUMNS` says where each is shown."""
 
     case: str
     flow: str
@@ -205,6 +205,29 @@ class Result(msgspec.Struct, kw_only=True):
         return self.verdict == "quant_loss" or (self.verdict in WRONG_NUMBERS and self.stage == "quantize")
 
 
+class Column(NamedTuple):
+    """Says where reports show a field or a property of `Result`."""
+
+    name: str
+    label: str = ""  # with one, it is in the text of a failure, and in the details and the search of the HTML page
+    in_results: bool = True  # the `results` table, which is the CSV of `etsuite report`
+    in_accuracy: bool = False  # the `accuracy` table, after its own figures
+
+
+# Every field is stored, and is a column of `load_results`. To show a new one in reports too, add it at the end.
+COLUMNS = [
+    *map(Column, ["case", "flow", "verdict", "stage", "expected", "evidence", "message"]),
+    Column("known", "Known"),
+    *map(Column, ["snr_db", "cosine", "max_error", "mean_error", "bound_ratio", "delegates", "quantized_ops"]),
+    *map(Column, ["pte_bytes", "seconds", "command", "left_in_float", "skipped", "at_fault"]),
+    Column("runner", in_accuracy=True),
+    Column("culprit"),
+    Column("unchecked"),
+    Column("issue", "Issue", in_results=False),
+    Column("owner", "Owner", in_results=False),
+]
+
+
 class RunInfo(msgspec.Struct, kw_only=True):
     """The contents of run.json."""
 
@@ -239,7 +262,10 @@ class RunInfo(msgspec.Struct, kw_only=True):
 
 
 class ReportError(Exception):
-    """Bad input to a report command. The message names the file, the line where there is one, and how to fix it."""
+    """Bad input to a report command, or to `load_results`.
+
+    The message names the file, the line where there is one, and how to fix it.
+    """
 
 
 def short_op(name: str) -> str:

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from etsuite.reports.results.changes import LOSSES, WORSE
 from etsuite.reports.results.comparison import Judged
-from etsuite.reports.results.record import FAILING, Culprit, Result
+from etsuite.reports.results.record import COLUMNS, FAILING, Column, Culprit, Result
 
 NOT_CHECKED = "not checked here"
 LOG_LINES = 15
@@ -98,6 +98,21 @@ def full_place(name: str, file: str, line: int) -> str:
     return f"{name}, {file}:{line}" if file else name
 
 
+def cell(result: Result, column: Column) -> str | float | None:
+    """Return what a table holds for a result in a column."""
+    value = getattr(result, column.name)
+    if column.name == "culprit":
+        return place(value) if value else ""
+    if isinstance(value, list):
+        return " ".join(map(str, value))
+    return value
+
+
+def cell_text(result: Result, column: Column) -> str:
+    value = cell(result, column)
+    return "" if value is None else str(value)
+
+
 def suite_fault_in_words(result: Result) -> str:
     if result.suite_error:
         return f"its own code raised {first_line(result.suite_error)}"
@@ -125,9 +140,9 @@ def describe(result: Result, traceback: str = "") -> str:
         if change.kind in LOSSES or change.kind == "failing_worse":
             note(in_a_sentence(WORSE[change.kind]), f"{change.new}, and the baseline has {change.old}")
     note("record it", result.update_command)
-    note("known", result.known)
-    note("issue", result.issue)
-    note("owner", result.owner)
+    for column in COLUMNS:
+        if column.label:
+            note(in_a_sentence(column.label), cell_text(result, column))
     note("fault", result.fault and f"{result.fault_title} (etsuite faults {result.fault})")
     for sentence in result.unchecked:
         note("not checked", sentence)

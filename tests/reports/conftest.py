@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from etsuite.cli import app
-from etsuite.reports.results.record import FAILING, ReportError, Result, RunInfo
+from etsuite.reports.results.record import COLUMNS, FAILING, Column, ReportError, Result, RunInfo
 from etsuite.reports.store.folder import RunWriter
 
 
@@ -111,6 +111,14 @@ def origin(tmp_path):
 def runner(tmp_path, origin, cli):
     numbers = itertools.count()
     return lambda: Runner(tmp_path / f"runner{next(numbers)}", origin, cli)
+
+
+@pytest.fixture
+def new_column():
+    """Declares a column for a field that no report shows otherwise."""
+    COLUMNS.append(Column("pte_sha256", "Program digest", in_accuracy=True))
+    yield
+    COLUMNS.pop()
 
 
 @pytest.fixture

@@ -253,3 +253,11 @@ def test_a_command_copied_from_a_real_run_repeats_its_failure(open_report, tmp_p
     shell(page.evaluate("navigator.clipboard.readText()") + " --et-report-dir again")
     [before], [after] = first.results, load_run(tmp_path / "again").results
     assert (after.case, after.verdict, after.worst) == ("addmm[alpha=2.0]", "mismatch", before.worst)
+
+
+def test_a_new_column_is_searched_and_is_in_the_details(result, store, open_report, new_column):
+    page = open_report(store([result("add[a]", pte_sha256="c0ffee", owner="ada"), result("add[b]")]))
+    page.goto(page.url.partition("#")[0] + "#view=cases&q=c0ffee")
+    expect(page.locator("#cases h2")).to_have_text("1 case")
+    expect(page.locator("dt:text('Program digest') + dd")).to_have_text("c0ffee")
+    expect(page.locator("dt:text('Owner') + dd")).to_have_text("ada")

@@ -237,3 +237,11 @@ def test_reports_import_no_torch():
 def test_the_runner_is_named_wherever_the_evidence_is(result, store, cli, options, words):
     run = store([result("add[a]", evidence="device", runner="board 7")])
     assert words in cli("report", run.folder, *options).stdout.replace("\\", "")
+
+
+def test_a_new_column_is_in_the_tables_and_in_the_text_of_a_failure(result, store, new_column):
+    run = store([result("add[a]", "mismatch", pte_sha256="c0ffee"), result("add[b]")])
+    for name in ("results", "accuracy"):
+        assert [row["pte_sha256"] for row in make_table(run, name).records()] == ["c0ffee", None]
+    assert "  program digest: c0ffee" in describe(run.results[0]).splitlines()
+    assert "digest" not in describe(run.results[1])

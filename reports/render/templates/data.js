@@ -57,8 +57,9 @@ function rowTest(name, accept) {
 }
 
 // All the text that a case's line or its details show.
-const SEARCHED = ["case", "flow", "verdict", "stage", "evidence", "about", "tags", "message", "culprit", "unchecked", "known",
-  "fault", "issue", "owner", "worst", "traceback", "log", "cpuOps", "eagerOps", "losses", "suiteFault", "runner"];
+const SEARCHED = ["case", "flow", "verdict", "stage", "evidence", "about", "tags", "message", "culprit", "unchecked",
+  "fault", "worst", "traceback", "log", "cpuOps", "eagerOps", "losses", "suiteFault", "runner",
+  ...data.labelled.map(([, name]) => name)];
 const lowerCase = new Map();
 
 function searchTest(word) {
