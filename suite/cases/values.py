@@ -19,8 +19,6 @@ class Domain(Protocol):
     def draw(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         """A contiguous tensor, from torch's global generator."""
 
-    def holds(self, values: torch.Tensor) -> bool: ...
-
 
 def _spread(count: int) -> torch.Tensor:
     """Shuffled points of (0, 1), one to each of `count` equal parts.
@@ -64,16 +62,6 @@ class between:
         values[torch.linspace(0, len(values) - 1, len(planted)).long()] = planted
         return values.to(dtype).reshape(shape)
 
-    def holds(self, values: torch.Tensor) -> bool:
-        if values.dtype == torch.bool:
-            return True
-        low, high = (self.low, self.high) if values.is_floating_point() else self._int_range(values.dtype)
-        # The bounds are compared in the tensor's dtype, so they round as its values did.
-        inside = (values >= low) & (values <= high) & (values.abs() >= self.gap)
-        for value in self.planted:
-            inside |= values.isnan() if math.isnan(value) else values == value
-        return bool(inside.all())
-
     def _floats(self, unit: torch.Tensor) -> torch.Tensor:
         if self.step is not None:
             grid = self.low + self.step * torch.arange(int((self.high - self.low) / self.step) + 1, dtype=unit.dtype)
@@ -109,10 +97,6 @@ class exactly:
     def draw(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return torch.tensor(self.values, dtype=dtype).expand(shape).clone(memory_format=torch.contiguous_format)
 
-    def holds(self, values: torch.Tensor) -> bool:
-        expected = self.draw(tuple(values.shape), values.dtype)
-        return bool(((values == expected) | (values.isnan() & expected.isnan())).all())
-
 
 @dataclass(frozen=True)
 class indices:
@@ -129,7 +113,8 @@ class indices:
 
     def draw(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         count = math.prod(shape)
-        if (dim := self.unique_along) is None:
+        dim = self.unique_along
+        if dim is None:
             values = (_spread(count) * self.size).long().reshape(shape)
         elif shape[dim] > self.size:
             raise ValueError(f"unique_along={dim} needs {shape[dim]} different indices, but size={self.size}")
@@ -140,13 +125,6 @@ class indices:
         if self.negative:
             values = values - self.size * (torch.arange(count).reshape(shape) % 2 == 0)
         return values.to(dtype).clone(memory_format=torch.contiguous_format)
-
-    def holds(self, values: torch.Tensor) -> bool:
-        if self.unique_along is not None:
-            ordered = (values % self.size).sort(self.unique_along).values
-            if (ordered.diff(dim=self.unique_along) == 0).any():
-                return False
-        return bool(((values >= (-self.size if self.negative else 0)) & (values < self.size)).all())
 
 
 # Lopsided, so that a sum does not cancel and a zero point is not zero.

@@ -86,7 +86,9 @@ def test_one_line_declares_a_unary_operator_on_every_axis_within_its_domain() ->
         tag for case in declared.values() for tag in case.tags
     }
     assert all(case.smoke and case.ops == ("rsqrt",) for case in declared.values())
-    assert all(positive.holds(x) for (x,) in declared["rsqrt[2x3x4x5]"].build().calibration)
+    assert all(
+        positive.low <= x.min() <= x.max() <= positive.high for (x,) in declared["rsqrt[2x3x4x5]"].build().calibration
+    )
 
 
 @pytest.mark.parametrize(

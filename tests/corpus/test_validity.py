@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -13,6 +14,9 @@ from etsuite.pipeline.job import DEFAULT_STAGES, Job
 from etsuite.reports.results.record import Result, short_op
 from etsuite.steps.eager import call_model
 
+pytestmark = pytest.mark.slow
+
+NO_BACKEND = TestFlow("export", backend="none")
 WITHOUT_A_CASE = {
     "aten.rand.default": "random",
     "aten.randn.default": "random",
@@ -27,7 +31,7 @@ WITHOUT_A_CASE = {
 
 
 def export(case: Case) -> Result:
-    return execute(Job(case, TestFlow("export", backend="none"), stages=DEFAULT_STAGES[:2]))
+    return execute(Job(case, NO_BACKEND, stages=DEFAULT_STAGES[:2]))
 
 
 def forward_core_overloads() -> Iterator[str]:
@@ -56,8 +60,12 @@ def test_every_case_runs_in_eager_and_its_tags_foretell_zeros_and_nans(corpus: d
 
 def test_a_sample_of_the_cases_exports(corpus: dict[str, Case]) -> None:
     chosen = random.Random(0).sample(sorted(corpus), 60)
-    results = [export(corpus[name]) for name in chosen]
-    assert [(result.case, result.message) for result in results if result.verdict == "invalid"] == []
+    programs = []
+    stages = (*DEFAULT_STAGES[:2], ("keep", lambda trial: programs.append(trial.float_program)))
+    results = [execute(Job(corpus[name], NO_BACKEND, stages=stages)) for name in chosen]
+    # A job that passes all its stages, and has none that judges it, is `not_run`.
+    assert [(result.case, result.verdict, result.message) for result in results if result.verdict != "not_run"] == []
+    assert [type(program) for program in programs] == [torch.export.ExportedProgram] * len(chosen)
 
 
 def test_every_forward_core_overload_is_in_an_exported_case_or_has_a_reason(corpus: dict[str, Case]) -> None:

@@ -15,15 +15,13 @@ def test_a_draw_stays_inside_its_domain(name: str, dtype: torch.dtype) -> None:
     domain = getattr(values, name)
     drawn = domain.draw((7, 9), dtype)
     assert (drawn.shape, drawn.dtype) == ((7, 9), dtype)
-    assert domain.holds(drawn)
-
-
-def test_a_domain_rejects_what_lies_outside() -> None:
-    assert not between(-1, 1).holds(torch.tensor([0.0, 1.5]))
-    assert not between(-1, 1, gap=0.5).holds(torch.tensor([0.25]))
-    assert not exactly([1, 2]).holds(torch.tensor([1, 3]))
-    assert not indices(3).holds(torch.tensor([-1]))
-    assert not indices(3, negative=True, unique_along=0).holds(torch.tensor([2, -1]))
+    low, high = domain.low, domain.high
+    if domain.ints and not dtype.is_floating_point:
+        low, high = domain.ints
+    gap = domain.gap
+    if dtype.is_floating_point:  # the bounds round as the values did
+        low, high, gap = torch.tensor([low, high, gap], dtype=dtype).tolist()
+    assert all(low <= value <= high and abs(value) >= gap for value in drawn.flatten().tolist())
 
 
 def test_every_draw_covers_the_range_evenly() -> None:

@@ -8,8 +8,12 @@ import signal
 import threading
 
 import pytest
+from packaging.requirements import Requirement
 
+from etsuite import shortcuts
 from etsuite.flows._common import executorch_path
+from etsuite.plugin import provenance
+from etsuite.plugin.recording import baseline_for
 
 FUSION = "executorch/backends/xnnpack/_passes/fuse_activation_pass.py"
 TESTS = """\
@@ -114,17 +118,22 @@ def test_each_save_is_tested_afresh(checkout, etsuite):
         assert watch.wait(60) == 2
 
 
-def test_a_later_executorch_is_accepted():
-    from packaging.requirements import Requirement
-
+def test_a_later_executorch_is_accepted(monkeypatch, registry):
+    later = "1.7.0a0+4776f71"
     wanted = [r for r in map(Requirement, importlib.metadata.requires("etsuite")) if r.name == "executorch"]
-    assert all(r.specifier.contains("1.7.0a0+4776f71", prereleases=True) for r in wanted)
+    assert any(requirement.marker is None for requirement in wanted)
+    assert [str(r) for r in wanted if not r.specifier.contains(later, prereleases=True)] == []
+
+    installed = importlib.metadata.version
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: later if name == "executorch" else installed(name))
+    (note,) = provenance.version_notes(stock=False, quantized=False)
+    assert note.startswith(f"executorch {later} is untested")
+    baseline = baseline_for(None, [registry.flows["xnnpack"]])
+    assert baseline.notes == [f"xnnpack: no expectations for executorch {later}; using those for 1.6.0"]
+    assert baseline.lists("xnnpack", "addmm[alpha=2.0]")
 
 
 def test_the_header_names_the_shortcuts_that_an_untested_torch_turns_off(monkeypatch):
-    from etsuite import shortcuts
-    from etsuite.plugin import provenance
-
     assert provenance.version_notes(stock=False, quantized=False) == []
     monkeypatch.setitem(provenance.TESTED, "torch", ("1.0",))
     monkeypatch.setitem(shortcuts.KNOWN, "lazy_codegen", ("another",))
