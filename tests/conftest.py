@@ -1,4 +1,11 @@
+"""What all tests share, and the choice of those that `--quick` runs.
+
+A test is quick unless it takes one of `SLOW_FIXTURES`, is marked `slow`, or lies in one of `SLOW_PLACES`. Under
+`--quick`, a test that starts a backend all the same fails, and is told to take the mark.
+"""
+
 import os
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +17,19 @@ from etsuite.workers.pool import Pool, Settings
 
 # With it, all the pytest runs that tests start would share one cache, and overwrite each other's last failures.
 os.environ.pop("TOX_ENV_DIR", None)
+
+# These start workers, real commands or a browser. A fixture that uses one of them counts too.
+SLOW_FIXTURES = {"pool", "folder", "shared_folder", "etsuite", "browser"}
+# Nearly all the tests here need a backend or an optional package, so these are not even imported.
+SLOW_PLACES = {
+    "explain",
+    "flows",
+    "models",
+    "core/test_workers.py",
+    "corpus/test_opinfo.py",
+    "reduce/test_end_to_end.py",
+    "reduce/test_scripts.py",
+}
 
 
 @pytest.fixture(scope="session")
@@ -39,6 +59,26 @@ def run_case(pool, registry):
     return run
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_backend_when_quick(pytestconfig):
+    def refuse(*args, **kwargs):
+        pytest.fail("this test starts a backend, so --quick must leave it out. To fix: add @pytest.mark.slow")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.getoption("quick", False):
+            patch.setattr(Pool, "supervisor", refuse)
+        yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="of etsuite's own tests, only those that need no backend")
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_slow = any(collection_path == Path(__file__).parent / place for place in SLOW_PLACES)
+    return True if is_slow and config.getoption("quick", False) else None
+
+
 def pytest_pycollect_makeitem(collector):
     # A worker cannot import the test files, so their classes and functions travel by value.
     import cloudpickle
@@ -47,7 +87,14 @@ def pytest_pycollect_makeitem(collector):
         cloudpickle.register_pickle_by_value(collector.obj)
 
 
-def pytest_collection_modifyitems(items):
-    """The slowest files go first, so that no xdist worker ends alone with one. It takes --no-loadscope-reorder."""
+def _is_slow(item):
+    return bool(item.get_closest_marker("slow")) or not SLOW_FIXTURES.isdisjoint(getattr(item, "fixturenames", ()))
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick", False):
+        config.hook.pytest_deselected(items=[item for item in items if _is_slow(item)])
+        items[:] = [item for item in items if not _is_slow(item)]
+    # The slowest files go first, so that no xdist worker ends alone with one. It takes --no-loadscope-reorder.
     order = {"reduce": 0, "plugin": 1, "loop": 2, "reports": 4}
     items.sort(key=lambda item: order.get(item.path.parent.name, 3))

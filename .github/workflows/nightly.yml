@@ -104,6 +104,22 @@ jobs:
           path: fuzz
           overwrite: true
 
+  # The other jobs use the oldest Python that etsuite supports.
+  later-python:
+    runs-on: ubuntu-latest
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.12", "3.13"]
+    steps:
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
+        with:
+          python-version: ${{ matrix.python }}
+      - run: pip install tox tox-uv
+      - run: tox -e quick
+      - run: tox -e flow -- --flow xnnpack,arm_ethos_u55 -n logical -q
+
   # One page for all flows. Each flow's own has the diff against its baseline.
   report:
     needs: [versions, flow]

@@ -53,6 +53,7 @@ def test_every_released_id_still_exists(corpus: dict[str, Case]) -> None:
     assert sorted(released - corpus.keys()) == []
 
 
+@pytest.mark.slow
 def test_a_fresh_process_lists_the_same_ids_and_builds_no_tensor(corpus: dict[str, Case]) -> None:
     listing = subprocess.run([sys.executable, "-c", _LIST_EVERYTHING], capture_output=True, text=True)
     assert listing.returncode == 0, listing.stderr

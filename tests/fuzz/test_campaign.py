@@ -25,6 +25,7 @@ def slipping():
     return [RewriteTanh()]
 
 
+@pytest.mark.slow
 def test_a_slip_is_one_new_cause_until_the_catalogue_has_it(registry, tmp_path):
     flow = dataclasses.replace(registry.flows["portable"], passes=slipping, preload=None)
     settings = Settings(flow.name, 0, (), {})

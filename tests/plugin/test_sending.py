@@ -53,6 +53,7 @@ def sent(value):
     return pickle.loads(dumps(value))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("name", MODULES)
 def test_a_module_arrives_with_its_weights_and_its_answer(name):

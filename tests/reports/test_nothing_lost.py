@@ -42,7 +42,9 @@ def writer(tmp_path):
 @pytest.mark.parametrize("command", [["report", "--json"], ["expect"]])
 def test_out_never_overwrites_a_file_of_any_run(result, store, cli, tmp_path, command):
     run, other = store([result("a")]), store([])
-    tables = write_tables(other)
+    write_tables(other)
+    tables = [*other.folder.glob("*.md"), *other.folder.glob("*.csv")]
+    assert len(tables) == 9
     (other.folder / "artifacts").mkdir()
     (other.folder / "artifacts/program.pte").touch()
     (tmp_path / "link.toml").symlink_to(other.folder / "results.jsonl")

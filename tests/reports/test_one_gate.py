@@ -67,6 +67,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept_in", ["run", "file", "flow"])
 def test_they_agree_on_any_night(run, runner, cli, tmp_path, kept_in):
     draw, codes = random.Random(kept_in), Counter()

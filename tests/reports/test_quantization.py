@@ -8,7 +8,6 @@ import pytest
 from etsuite.cli.stored import diff_stored
 from etsuite.reports.baseline.accepted import load_baseline
 from etsuite.reports.baseline.expect import record_expectations
-from etsuite.reports.render import tables
 from etsuite.reports.render.history import read_history
 from etsuite.reports.render.tables import make_table
 from etsuite.reports.results.record import ReportError
@@ -54,9 +53,9 @@ def test_passes_in_float_are_counted_and_marked_apart(result, store, cli):
             result("exp[a]", "lowered", **counts(0, 1)),
         ]
     )
-    (row,) = tables.verdict_counts(run).to_dict("records")
+    (row,) = make_table(run, "verdicts").records()
     assert (row["pass"], row["pass (in float)"], row["lowered (in float)"], "lowered" in row) == (3, 2, 1, False)
-    assert dict(tables.operator_matrix(run).to_numpy().tolist())["add"] == "1 pass, 1 in float"
+    assert dict(make_table(run, "operators").rows)["add"] == "1 pass, 1 in float"
     assert dict(make_table(run, "support").rows) == {
         "abs": "in float",
         "add": "partial: 1 of 2, 1 in float",
