@@ -21,7 +21,7 @@ from etsuite.reports.baseline.figures import Thresholds, figures_of, load_thresh
 from etsuite.reports.baseline.gate import Accepted, earliest_stage, judge
 from etsuite.reports.results.changes import FAILURES
 from etsuite.reports.results.comparison import agree, processor_explains
-from etsuite.reports.results.record import FAILING, Result
+from etsuite.reports.results.record import FAILING, Key, Result
 from etsuite.reports.results.signatures import fingerprint
 from etsuite.reports.results.text import first_line, some
 from etsuite.reports.store.files import INFO_FILE
@@ -30,7 +30,7 @@ from etsuite.reports.store.folder import Run, load_run, why_partial
 
 @dataclass
 class Baseline:
-    entries: dict[tuple[str, str], Entry] = field(default_factory=dict)  # by flow and case
+    entries: dict[Key, Entry] = field(default_factory=dict)
     by_processor: dict[tuple[str, str, str], Entry] = field(default_factory=dict)  # a case may have one for each kind
     notes: list[str] = field(default_factory=list)
     given_by_user: bool = False  # a flow's own expectations were recorded elsewhere, maybe with a runner that we lack

@@ -15,6 +15,7 @@ from etsuite.reports.results import globs
 from etsuite.reports.results.comparison import VerdictChange, agree, compare
 from etsuite.reports.results.record import FAILING, STAGES, TAKEN, VERDICTS, Evidence, Figures, ReportError, Result
 from etsuite.reports.results.signatures import has_message
+from etsuite.reports.results.text import verdict_at
 from etsuite.reports.store.toml_tables import BadKey, convert, header, parse_tables, read_utf8
 
 ENTRY_HEADER = header("expect")
@@ -230,4 +231,4 @@ def _figures(case: _Case) -> Figures:
 
 def _in_words(entry: Entry) -> str:
     counts = f" with {entry.quantized_ops} quantized and {entry.float_ops or 0} in float" if entry.quantized_ops else ""
-    return " at ".join(filter(None, entry.outcome)) + counts
+    return verdict_at(*entry.outcome) + counts

@@ -16,7 +16,7 @@ from etsuite.reports.baseline.figures import Thresholds, is_garbage
 from etsuite.reports.baseline.recorded import Policy, combine
 from etsuite.reports.catalogue.causes import group_causes
 from etsuite.reports.results.comparison import VerdictChange, agree, compare
-from etsuite.reports.results.record import FAILING, WRONG_NUMBERS, ReportError, Result
+from etsuite.reports.results.record import FAILING, WRONG_NUMBERS, Key, ReportError, Result
 from etsuite.reports.results.signatures import has_message
 from etsuite.reports.results.text import count, some
 from etsuite.reports.store.files import INFO_FILE
@@ -56,7 +56,7 @@ def record_expectations(
     With `prune`, cases that no longer exist are dropped, for the flows and versions on which the runs can show that.
     Without `figures`, the only ones that are recorded are those that say how wrong a failure's numbers are.
     """
-    seen: dict[_Setting, dict[tuple[str, str], list[Result]]] = defaultdict(lambda: defaultdict(list))
+    seen: dict[_Setting, dict[Key, list[Result]]] = defaultdict(lambda: defaultdict(list))
     runs_on = defaultdict(list)
     for run in runs:
         version = release(run.info.packages.get("executorch", ""))
@@ -88,7 +88,7 @@ def _file_of(flow: str, out: Path) -> Path:
 def _update(
     file: ExpectationsFile,
     flows: set[str],
-    found: dict[_Setting, dict[tuple[str, str], Result]],
+    found: dict[_Setting, dict[Key, Result]],
     prune_by: dict[Version, list[Run]],
     policy: Policy,
 ) -> Update:

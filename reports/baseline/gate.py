@@ -55,7 +55,8 @@ class Accepted(NamedTuple):
 
 def judge(old: Accepted | None, new: Result, figures: Figures, thresholds: Thresholds) -> list[Change]:
     """List how a result, whose figures are `figures`, differs from what was accepted."""
-    was, now = old.in_words if old else "", outcome_in_words(new)
+    was = old.in_words if old else ""
+    now = outcome_in_words(new)
     if new.suite_fault:
         return [Change("suite_fault", was, now)]
     if not new.conclusive:

@@ -188,18 +188,21 @@ def _fault(table: dict[str, Any]) -> Fault:
         table, Fault, f"A fault has the keys {', '.join(Fault.__struct_fields__)}. It needs the first four."
     )
     fault.id, fault.severity = fault.id.lower(), fault.severity.lower()
-    for words in (fault.verdicts, fault.stages, fault.triggers):
-        words[:] = map(str.lower, words)
     if not re.fullmatch(r"\w[\w.-]*", fault.id):
         raise BadKey("id", f"{fault.id!r} is no id. Use letters, digits and any of _ . -")
     if fault.severity not in SEVERITIES:
         raise BadKey("severity", f"{fault.severity!r} is no severity. Use one of {', '.join(SEVERITIES)}.")
-    if unknown := [verdict for verdict in fault.verdicts if verdict not in FAILING]:
-        raise BadKey("verdicts", f"{unknown[0]!r} is no failure. Use some of {', '.join(sorted(FAILING))}.")
-    if unknown := [stage for stage in fault.stages if stage not in _STAGES]:
-        raise BadKey("stages", f"{unknown[0]!r} is no stage. Use some of {', '.join(_STAGES)}.")
-    if unknown := [trigger for trigger in fault.triggers if trigger not in TRIGGERS]:
-        raise BadKey("triggers", f"{unknown[0]!r} is no trigger. Use some of {', '.join(TRIGGERS)}.")
+    choices = {
+        "verdicts": ("failure", sorted(FAILING)),
+        "stages": ("stage", _STAGES),
+        "triggers": ("trigger", TRIGGERS),
+    }
+    for key, (noun, allowed) in choices.items():
+        words = [word.lower() for word in getattr(fault, key)]
+        setattr(fault, key, words)
+        for word in words:
+            if word not in allowed:
+                raise BadKey(key, f"{word!r} is no {noun}. Use some of {', '.join(allowed)}.")
     try:
         re.compile(fault.message)
     except re.error as error:

@@ -60,11 +60,12 @@ def details(fault: Fault, flow: str = "") -> str:
 
 def recognised(fault: Fault) -> list[str]:
     """The lines with which `explain` and `fuzz` name a fault that they know."""
-    notes = {"Workaround": fault.workaround, "See": fault.link}
-    return [
-        f"This looks like the known fault {fault.id}: {fault.title}.",
-        *(f"{k}: {v}" for k, v in notes.items() if v),
-    ]
+    lines = [f"This looks like the known fault {fault.id}: {fault.title}."]
+    if fault.workaround:
+        lines.append(f"Workaround: {fault.workaround}")
+    if fault.link:
+        lines.append(f"See: {fault.link}")
+    return lines
 
 
 def page(faults: Sequence[Fault]) -> str:

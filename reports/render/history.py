@@ -8,7 +8,7 @@ from statistics import median
 
 from etsuite.reports.render.layout import Table
 from etsuite.reports.results.comparison import Outcome, VerdictChange, compare
-from etsuite.reports.results.record import FAILING, Result
+from etsuite.reports.results.record import FAILING, Key, Result
 from etsuite.reports.results.text import NOT_CHECKED, marked_verdict
 from etsuite.reports.store.folder import load_info, load_run
 
@@ -70,7 +70,7 @@ def read_history(folders: Sequence[Path], case: str = "") -> History:
     """Runs are taken in the order in which they started. `case` keeps the cases whose id contains it."""
     ordered = sorted(dict.fromkeys(folders), key=lambda folder: load_info(folder).started)
     distinct = len({folder.name for folder in ordered}) == len(ordered)
-    tracks: dict[tuple[str, str], _Track] = defaultdict(_Track)
+    tracks: dict[Key, _Track] = defaultdict(_Track)
     trends, warnings = [], []
     for position, folder in enumerate(ordered):
         run = load_run(folder)

@@ -16,7 +16,8 @@ def matches(glob: str, text: str) -> bool:
         return False
     position, end = len(first), len(text) - len(last)
     for part in middle:
-        if (position := text.find(part, position, end)) < 0:
+        position = text.find(part, position, end)
+        if position < 0:
             return False
         position += len(part)
     return True

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from etsuite.reports.results.record import FORMAT_VERSION, ReportError, Result, RunInfo
+from etsuite.reports.results.record import FORMAT_VERSION, Key, ReportError, Result, RunInfo
 from etsuite.reports.results.text import count
 from etsuite.reports.store.files import (
     INFO_FILE,
@@ -75,7 +75,7 @@ class RunWriter:
             self.results.append(result)
             self._write_results()
 
-    def forget(self, keys: Collection[tuple[str, str]]) -> None:
+    def forget(self, keys: Collection[Key]) -> None:
         """Drop the results with these keys, for a test that starts again."""
         with self._lock:
             kept = [result for result in self.results if result.key not in keys]

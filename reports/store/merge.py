@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from etsuite.reports.results.record import ReportError, Result, RunInfo
+from etsuite.reports.results.record import Key, ReportError, Result, RunInfo
 from etsuite.reports.results.text import some
 from etsuite.reports.store.folder import Run
 
@@ -16,8 +16,8 @@ def merge_runs(runs: Sequence[Run], out: Path, allow_missing: bool = False) -> R
     if missing and not allow_missing:
         raise ReportError(f"{'; '.join(missing)}. Run what is missing, or merge without it with --allow-missing.")
 
-    results: dict[tuple[str, str], Result] = {}
-    source: dict[tuple[str, str], Path] = {}
+    results: dict[Key, Result] = {}
+    source: dict[Key, Path] = {}
     plan: dict[str, list[str]] = defaultdict(list)
     for run in runs:
         for result in run.results:

@@ -71,7 +71,11 @@ class Call:
     def build(self) -> Subject:
         """Draws from torch's global generator, again if need be until no sample's output is all zeros."""
         tags = self.tags
-        count = 4 if "state" in tags else 3 if "dynamic" in tags else 2
+        count = 2
+        if "state" in tags:
+            count = 4
+        elif "dynamic" in tags:
+            count = 3
         # Trying a sample would move the state.
         unchecked = bool(tags & {ZERO_OUTPUT, "state"})
         for _ in range(_ATTEMPTS):
@@ -184,15 +188,17 @@ class _CallModule(nn.Module):
         slots: dict[Operand, _Slot] = {operand: _Slot(position) for position, operand in enumerate(source.inputs)}
         for number, operand in enumerate(source.operands):
             if isinstance(operand, LayerSpec):
-                self.add_module(name := f"layer{number}", operand.make())
+                name = f"layer{number}"
+                self.add_module(name, operand.make())
             elif isinstance(operand, scalar_input) or operand.role == "input":
                 continue
             elif operand.role in ("weight", "frozen"):
                 trained = operand.role == "weight" and operand.dtype.is_floating_point
-                parameter = nn.Parameter(operand.make(), requires_grad=trained)
-                self.register_parameter(name := f"weight{number}", parameter)
+                name = f"weight{number}"
+                self.register_parameter(name, nn.Parameter(operand.make(), requires_grad=trained))
             elif operand.role == "attribute":
-                setattr(self, name := f"attribute{number}", operand.make())
+                name = f"attribute{number}"
+                setattr(self, name, operand.make())
             else:
                 name = f"{operand.role}{number}"
                 self.register_buffer(name, operand.make(), persistent=operand.role != "unsaved")

@@ -6,6 +6,9 @@ import typer
 
 from etsuite.cli.common import Json, print_json, prints_to_stderr, registry, width
 from etsuite.flow.registry import UsageError, suggest
+from etsuite.reports.catalogue.faults import load_catalogue
+from etsuite.reports.render import faults_text
+from etsuite.reports.results import globs
 
 
 def faults(
@@ -15,10 +18,6 @@ def faults(
     markdown: Annotated[bool, typer.Option("--markdown", help="Print a page with a table for each severity.")] = False,
 ) -> None:
     """List the catalogued faults of backends, the most serious first."""
-    from etsuite.reports.catalogue.faults import load_catalogue
-    from etsuite.reports.render import faults_text
-    from etsuite.reports.results import globs
-
     if as_json and markdown:
         raise UsageError("give --json or --markdown, not both")
     with prints_to_stderr(as_json):
@@ -26,7 +25,8 @@ def faults(
         names = [chosen.name for chosen in known.select(flow)] if flow else list(known.flows)
     if fault_id:
         ids = [fault.id for fault in found]
-        if not (found := [fault for fault in found if fault.id == fault_id.lower()]):
+        found = [fault for fault in found if fault.id == fault_id.lower()]
+        if not found:
             raise UsageError(f"{fault_id}: no such fault.{suggest(fault_id.lower(), ids)} `etsuite faults` lists them.")
     if flow:
         found = [fault for fault in found if any(map(fault.is_on, names))]

@@ -20,9 +20,8 @@ def flows(
     """List every flow, whether it can run here, and the command that would fix it."""
     with prints_to_stderr(as_json):
         known = registry()
-        rows = [
-            _row(flow, known.conflict(flow.name)) for flow in (known.select([name]) if name else known.flows.values())
-        ]
+        chosen = known.select([name]) if name else known.flows.values()
+        rows = [_row(flow, known.conflict(flow.name)) for flow in chosen]
     if not name:
         rows += [_described(plugin, "", "broken", problems=[error]) for plugin, error in known.broken.items()]
     if as_json:

@@ -14,6 +14,7 @@ from etsuite.cli.progress import Progress
 from etsuite.flow.registry import UsageError, require
 from etsuite.graphs.ids import OPTIONS
 from etsuite.reach.reads import watch_reads
+from etsuite.reports.catalogue.faults import load_catalogue
 from etsuite.reports.results.text import printable
 from etsuite.reports.store.files import locked, writing
 
@@ -48,7 +49,6 @@ def fuzz(
     from etsuite.fuzz.state import Settings, open_state
     from etsuite.reach.store import load_parts
     from etsuite.reach.summary import combine
-    from etsuite.reports.catalogue.faults import load_catalogue
 
     catalogue = load_catalogue()
     lines = combine(load_parts(reached)).lines if reached else {}

@@ -67,12 +67,12 @@ class Campaign:
         self._to_repeat = list(state.unfinished)
         self._started = time.monotonic() - state.seconds
         self._unusable = 0
-        self._code = TestedCode(flow, folder)
+        self._code = _TestedCode(flow, folder)
         if state.graphs or state.causes:
             self._code.require_unchanged()
 
     def run(self) -> None:
-        """Whatever ends it, what was found is saved."""
+        """Run graphs until the plan is met. Whatever ends that, what was found is saved."""
         torch.set_num_threads(1)
         relabel(self._state, self._catalogue)
         self._save()  # first, since a folder with other files and no state is refused
@@ -88,7 +88,8 @@ class Campaign:
             self._save()
 
     def _work(self) -> None:
-        if not (candidate := self._next()):
+        candidate = self._next()
+        if not candidate:
             return
         reducer = Reducer(
             self._flow, timeout=self._plan.timeout, say=lambda _: None, tick=self._tick, traced=self._code.traced
@@ -120,7 +121,9 @@ class Campaign:
     def _try(self, candidate: Candidate, reducer: Reducer, triage: Triage) -> None:
         case, listener = graph_case(candidate.id), Listener()
         job = Job(case, self._flow, SEED, traced=self._state.graphs % _TRACED == 0)
-        result, started, cause = reducer.pool.run_once(job, listener=listener), time.monotonic(), None
+        result = reducer.pool.run_once(job, listener=listener)
+        started = time.monotonic()
+        cause, failed_of = None, ""
         reach = listener.attachments.get(REACH)
         with self._lock:
             self._code.record(case.id, reach)
@@ -129,11 +132,10 @@ class Campaign:
                 torch.default_generator.manual_seed(case_seed(SEED, case.id))
                 sketch = sketch_of(candidate.id)
             cause = triage.cause_of(case, sketch, result)
+            failed_of = cause.key
         with self._lock:
             self._state.count_work("shrinking", time.monotonic() - started)
-            self._chooser.learn(
-                candidate, cause.fault or str(cause.number) if cause else "", reach.lines if reach else {}
-            )
+            self._chooser.learn(candidate, failed_of, reach.lines if reach else {})
             self._record(candidate, result, cause)
 
     def _record(self, candidate: Candidate, result: Result, cause: Cause | None) -> None:
@@ -166,10 +168,8 @@ def _is_unusable(result: Result) -> bool:
     return early or result.verdict == "invalid" or result.suite_fault
 
 
-class TestedCode:
+class _TestedCode:
     """Records the code that a run tests, as --et-coverage does, so that the run goes on only with the same code."""
-
-    __test__ = False
 
     def __init__(self, flow: TestFlow, folder: Path) -> None:
         """Make it before a worker imports the backend."""
@@ -177,7 +177,7 @@ class TestedCode:
         self._snapshot, self._names = take_snapshot(flow, {}), files.Names(Path.cwd())
         self._tracker = Tracker({flow.name: self._snapshot}, self._names, ())
         self._writer: PartWriter | None = None
-        self.traced = {flow.name: {self._snapshot.paths[name]: name for name in self._snapshot.sources}}
+        self.traced = {flow.name: self._snapshot.traced}
 
     def record(self, case: str, reach: Reach | None) -> None:
         """Store what a graph has run and read. `reach` is None if it was not traced."""

@@ -59,16 +59,18 @@ class Chooser:
                 return candidate
             if self._is_risky(candidate) and random.Random(candidate.id.number).random() < _AVOIDED:
                 self._state.avoided += 1
-            elif len(kept := [*kept, candidate]) == _CANDIDATES:
+                continue
+            kept.append(candidate)
+            if len(kept) == _CANDIDATES:
                 break
         return max(kept or [candidate], key=self._promise)
 
     def look_at(self, number: int) -> Candidate:
-        graph = graph_of(network_of(graph_id := GraphId(number, self._state.settings.options)).steps)
+        graph_id = GraphId(number, self._state.settings.options)
+        graph = graph_of(network_of(graph_id).steps)
         known = dict(self._catalogued)
         for cause in self._state.causes:
-            key = cause.fault or str(cause.number)
-            known[key] = [*known.get(key, ()), *cause.patterns]
+            known[cause.key] = [*known.get(cause.key, ()), *cause.patterns]
         return Candidate(graph_id, graph, [key for key, patterns in known.items() if _has_any(graph, patterns)])
 
     def learn(self, candidate: Candidate, failed_of: str, lines: Mapping[str, int]) -> None:
@@ -86,9 +88,8 @@ class Chooser:
         for feature, share in novelty.items():
             state.tried[feature] = state.tried.get(feature, 0) + 1
             if new:
-                state.rewards[feature] = state.rewards.get(feature, 0.0) + math.log1p(new) * share / sum(
-                    novelty.values()
-                )
+                reward = math.log1p(new) * share / sum(novelty.values())
+                state.rewards[feature] = state.rewards.get(feature, 0.0) + reward
 
     def _is_risky(self, candidate: Candidate) -> bool:
         """A pattern names only operators. If its fault needs more than those, it soon shows as harmless."""
@@ -96,7 +97,7 @@ class Chooser:
         return any((failed + 0.5) / (had + 1) >= _RISKY for had, failed in counts)
 
     def _promise(self, candidate: Candidate) -> float:
-        """For each operator, since a larger graph costs more to run."""
+        """Estimate how much a graph would show for each of its operators, since a larger graph costs more to run."""
         tried, rewards = self._state.tried, self._state.rewards
         total = sum((1 + rewards.get(feature, 0.0)) / (1 + tried.get(feature, 0)) for feature in candidate.features)
         return total / len(candidate.graph)

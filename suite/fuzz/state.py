@@ -31,6 +31,11 @@ class Cause(msgspec.Struct, kw_only=True):
     problem: str = ""  # why there is no script that is known to show it
 
     @property
+    def key(self) -> str:
+        """Names the cause within its run. Causes with the same catalogued fault have the same key."""
+        return self.fault or str(self.number)
+
+    @property
     def patterns(self) -> list[Pattern]:
         return [Pattern.of(graph) for graph in self.graphs]
 
@@ -46,6 +51,9 @@ class Settings(msgspec.Struct):
     seed: int
     options: tuple[str, ...]
     versions: dict[str, str]
+
+    def by_name(self) -> dict[str, object]:
+        return {"--flow": self.flow, "--seed": self.seed, "the options": list(self.options), **self.versions}
 
 
 class State(msgspec.Struct, kw_only=True):
@@ -85,7 +93,7 @@ class State(msgspec.Struct, kw_only=True):
 
 
 def open_state(folder: Path, settings: Settings) -> State:
-    """A new one, or the one to resume."""
+    """Return the state to resume from the folder, or a new one if the folder is empty."""
     path = folder / STATE_FILE
     with writing(folder):
         if not path.exists():
@@ -98,10 +106,7 @@ def open_state(folder: Path, settings: Settings) -> State:
             raise ReportError(f"{path} cannot be read: {error}. Restore it, or choose another folder.") from None
     if state.format > _FORMAT:
         raise ReportError(f"{path} was written by a later etsuite. Upgrade etsuite.")
-    then, now = (
-        {"--flow": s.flow, "--seed": s.seed, "the options": list(s.options), **s.versions}
-        for s in (state.settings, settings)
-    )
+    then, now = state.settings.by_name(), settings.by_name()
     for name, value in then.items():
         if now.get(name, value) != value:
             raise UsageError(f"cannot resume {folder}: {name} was {value} and is {now[name]}. Choose another folder.")

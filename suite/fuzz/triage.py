@@ -48,7 +48,7 @@ class Triage:
         if met := self._known_by_message(result):
             return met
         if not self._cut_to_known(search):
-            _cut_to_wrong_output(search)
+            search.keep_only(_behind_wrong_output(search))
         self._say(f"shrinking {case.id}")
         try:
             finished = self._reducer.within(_GRAPH_BUDGET, search.shrink_graph)
@@ -156,11 +156,12 @@ class Triage:
 
 
 def relabel(state: State, catalogue: Catalogue) -> None:
-    """The catalogue may have grown since the run was stopped. Causes that it now knows as one fault become one."""
+    """Look each cause up again, since the catalogue may have grown. Causes that are now one fault become one."""
     first_of: dict[str, Cause] = {}
     for cause in state.causes:
         _look_up(cause, catalogue, cause.triggers.__contains__)
-        if (first := first_of.setdefault(cause.fault or str(cause.number), cause)) is not cause:
+        first = first_of.setdefault(cause.key, cause)
+        if first is not cause:
             first.graphs += cause.graphs
             first.cases += cause.cases
     state.causes = list(first_of.values())
@@ -206,10 +207,6 @@ def _are_one(first: Cause, second: Cause) -> bool:
 
 def _fail_alike(first: Result, second: Result) -> bool:
     return same_failure(first, second) or same_failure(second, first)
-
-
-def _cut_to_wrong_output(search: Search) -> None:
-    search.keep_only(_behind_wrong_output(search))
 
 
 def _behind_wrong_output(search: Search) -> set[str]:

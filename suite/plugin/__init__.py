@@ -4,19 +4,25 @@ import contextlib
 import functools
 from collections.abc import Generator
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from etsuite.plugin import hooks
 from etsuite.plugin.options import add_options
 
 if TYPE_CHECKING:
     from etsuite.flow.exits import Guard
 
 
+class _Hooks:
+    """The hook that a conftest.py can implement."""
+
+    def pytest_etsuite_flows(self) -> Any:
+        """Return a `TestFlow`, or a list of them, for --flow to choose from."""
+
+
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
-    pluginmanager.add_hookspecs(hooks)
+    pluginmanager.add_hookspecs(_Hooks)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -66,8 +72,10 @@ def pytest_configure(config: pytest.Config) -> None:
         from etsuite.plugin.startup import start
 
         start(config)
-    elif stray := [arg for arg in map(str, config.invocation_params.args) if arg.partition("=")[0] in _own_flags()]:
-        raise pytest.UsageError(f"{stray[0]} needs --flow NAME. `etsuite flows` lists the flows.")
+        return
+    for argument in map(str, config.invocation_params.args):
+        if argument.partition("=")[0] in _own_flags():
+            raise pytest.UsageError(f"{argument} needs --flow NAME. `etsuite flows` lists the flows.")
 
 
 @functools.cache

@@ -24,12 +24,12 @@ from etsuite.graphs.ids import GraphId, is_graph_id
 from etsuite.plugin import planning, provenance
 from etsuite.plugin.arguments import OPINFO_PREFIX, narrowing_arguments, take_built_in
 from etsuite.plugin.execution import SLOT, Executor, Slot
-from etsuite.plugin.messages import Key, Message, Plan, Refusal, Shared
-from etsuite.reports.results.record import short_op
+from etsuite.plugin.messages import Message, Plan, Refusal, Shared
+from etsuite.reports.results.record import Key, short_op
 
 
 def item_name(case: Case, flow: TestFlow) -> str:
-    """As pytest names a parametrized test: `softmax[dim=0-FLOW]`."""
+    """Name a case on a flow as pytest names a parametrized test: `softmax[dim=0-FLOW]`."""
     return f"{case.id[:-1]}-{flow.name}]" if case.id.endswith("]") else f"{case.id}[{flow.name}]"
 
 
@@ -162,10 +162,10 @@ class Collector:
             self._seen_ids.add(case.id)
             self._seen_ops.update(map(short_op, case.ops))
             for flow in self._flows:
-                if self._wanted(collector, case, flow, name := item_name(case, flow)):
-                    item = CaseItem.from_parent(
-                        collector, name=name, source=obj, run=partial(self._executor.run, case=case)
-                    )
+                name = item_name(case, flow)
+                if self._wanted(collector, case, flow, name):
+                    run = partial(self._executor.run, case=case)
+                    item = CaseItem.from_parent(collector, name=name, source=obj, run=run)
                     item.stash[SLOT] = Slot(flow, case.id, case, isinstance(collector, BuiltInModule))
                     self._mark(item, case)
                     items.append(item)
@@ -252,7 +252,8 @@ class Collector:
             )
         else:
             deselected = sorted(self._seen_ids.difference(case for _, case in self._selected))
-            deselected += [] if self._config.option.et_opinfo else [f"{OPINFO_PREFIX}*"]
+            if not self._config.option.et_opinfo:
+                deselected.append(f"{OPINFO_PREFIX}*")
             packages = provenance.packages(self._flows)
             self._send(Plan(plan, self._selection, packages, deselected, self._narrowed_by, self._choice))
         if self._refused:
@@ -264,7 +265,7 @@ class Collector:
 
 
 def _send_by_value(module: Any) -> None:
-    """A test file's classes may not be importable in a worker."""
+    """Have a test file's classes pickled whole, since a worker may not be able to import them."""
     with contextlib.suppress(ValueError):
         if module.__name__ in sys.modules:
             cloudpickle.register_pickle_by_value(module)
@@ -275,7 +276,7 @@ def _source(item: pytest.Item) -> object:
 
 
 def _without_repeats(items: list[pytest.Item]) -> list[pytest.Item]:
-    """One Case imported into two files runs once. Two different ones cannot share an id."""
+    """Keep one item of a Case that two files import. Refuse two different cases with the same id."""
     kept, first = [], dict[tuple[str, str], pytest.Item]()
     for item in items:
         if slot := item.stash.get(SLOT, None):

@@ -10,21 +10,22 @@ import pytest
 
 from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.job import Listener
+from etsuite.plugin.options import DATA_VARIABLES
 from etsuite.reach import REACH, files
 from etsuite.reach.changes import find_changes, needs_trace
-from etsuite.reach.selection import Choice, Key, Recording, choose
+from etsuite.reach.selection import Choice, Recording, choose
 from etsuite.reach.snapshot import take_snapshot
 from etsuite.reach.tracer import Reach
 from etsuite.reach.tracker import Tracker
+from etsuite.reports.results.record import Key
 
-_OPTIONS = ("--et-seed", "--et-stock", "--et-calibration-data", "--et-evaluation-data")  # these can change a verdict
-_DATA_VARIABLES = ("ETSUITE_CALIBRATION_DATA", "ETSUITE_EVALUATION_DATA")
+_OPTIONS = ("--et-seed", "--et-stock", *DATA_VARIABLES)  # these can change a verdict
 
 
 def _data_listings() -> dict[str, str]:
     """Return a digest of the names in each folder of data. The files that were read do not show a new one."""
     listings = {}
-    for variable in _DATA_VARIABLES:
+    for variable in DATA_VARIABLES.values():
         if folder := os.environ.get(variable):
             names = sorted(os.fsencode(path.relative_to(folder)) for path in Path(folder).rglob("*"))
             listings[f"the list of files in {variable}"] = hashlib.sha256(b"\0".join(names)).hexdigest()[:8]
@@ -70,12 +71,13 @@ class EditLoop:
         return self._paths | (self.tracker.paths() if self.tracker else set())
 
     def traced(self) -> dict[str, dict[Path, str]] | None:
-        """For each flow, the files that its workers are to trace."""
-        snapshots = self._snapshots.items()
-        return {flow: {s.paths[name]: name for name in s.sources} for flow, s in snapshots} if self.tracker else None
+        """Return for each flow the files that its workers are to trace, or None if nothing is traced."""
+        if not self.tracker:
+            return None
+        return {flow: snapshot.traced for flow, snapshot in self._snapshots.items()}
 
     def choose(self, candidates: dict[Key, Path]) -> Choice:
-        """`candidates` has each case's file."""
+        """Choose the cases that the edits can break. `candidates` has each case's file."""
         assert self.recording
         found = files.Imports().take(lambda module: module.endswith("conftest") or module.startswith("_etsuite_file_"))
         setup = {

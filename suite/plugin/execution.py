@@ -25,7 +25,7 @@ from etsuite.plugin.messages import Finished, Message, Shared, TestEnded, TestSt
 from etsuite.plugin.options import runs_tests
 from etsuite.plugin.patches import unseen_by_workers
 from etsuite.reports.catalogue.faults import load_catalogue
-from etsuite.reports.results.record import FAILING, Result
+from etsuite.reports.results.record import FAILING, Key, Result
 from etsuite.reports.results.text import some
 from etsuite.workers.in_process import InProcess
 from etsuite.workers.pool import Pool, Settings
@@ -49,7 +49,7 @@ class Slot:
     explain_command: str = ""  # empty unless `etsuite explain` can find the case
 
     @property
-    def key(self) -> tuple[str, str]:
+    def key(self) -> Key:
         return self.flow.name, self.case_id
 
     @property
@@ -132,7 +132,8 @@ class Executor:
         return self._record(item, result, reached)
 
     def _run_job(self, item: pytest.Item, job: Job) -> "tuple[Result, Reached | None]":
-        expect, tracker = partial(self._apply_expectations, item), self.edit_loop and self.edit_loop.tracker
+        expect = partial(self._apply_expectations, item)
+        tracker = self.edit_loop and self.edit_loop.tracker
         if not tracker or not isinstance(self._pool, Pool):
             return self._pool.run(job, expect), None
         from etsuite.plugin.edit_loop import ReachListener

@@ -4,13 +4,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from etsuite.reports.baseline.accepted import Baseline
-from etsuite.reports.results.record import Result
+from etsuite.reports.results.record import Key, Result
 
 if TYPE_CHECKING:
     from etsuite.reach.selection import Choice, Recording
     from etsuite.reach.store import Reached
-
-Key = tuple[str, str]  # flow and case
 
 
 def call_id(case_id: str, number: int) -> str:

@@ -6,11 +6,17 @@ import re
 from types import SimpleNamespace
 from typing import Any
 
+# The flags that name a folder of the user's data, and the variables that hand it to the models.
+DATA_VARIABLES = {
+    "--et-calibration-data": "ETSUITE_CALIBRATION_DATA",
+    "--et-evaluation-data": "ETSUITE_EVALUATION_DATA",
+}
+
 
 def _positive(text: str) -> float:
     try:
-        if 0 < (value := float(text)) < math.inf:
-            return value
+        if 0 < float(text) < math.inf:
+            return float(text)
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
@@ -24,7 +30,7 @@ def _shard(text: str) -> tuple[int, int]:
 
 
 def runs_tests(config: Any) -> bool:
-    """False where pytest only lists tests or fixtures."""
+    """Whether pytest runs the tests, and does not only list them or their fixtures."""
     listing = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test")
     return not any(config.getoption(name, False) for name in listing)
 
@@ -67,7 +73,7 @@ def add_options(group: Any) -> None:
 
 
 def help_text() -> str:
-    """For `etsuite run --help`. pytest's own help would bury these flags among a hundred others."""
+    """Return the text of `etsuite run --help`. pytest's own would bury these flags among a hundred others."""
     parser = argparse.ArgumentParser(
         "etsuite run",
         usage="%(prog)s --flow NAME [FLAG...]",

@@ -68,13 +68,15 @@ class Outcomes:
         is_ours = call.excinfo is not None and call.excinfo.value is item.stash.get(_RAISED, None)
         if call.excinfo and not is_ours:
             own = self._executor.record_own_outcome(item, call.excinfo, report)
-            results += [own] if report.skipped and own.fails_run else []
+            if report.skipped and own.fails_run:
+                results.append(own)
         slot.reported = len(slot.results)
         if any(result.left_in_float for result in results) and _IN_FLOAT not in item.user_properties:
             item.user_properties.append(_IN_FLOAT)
             report.user_properties.append(_IN_FLOAT)
 
-        if not (outcome := _outcome(item, results)):
+        outcome = _outcome(item, results)
+        if not outcome:
             return
         if report.failed:
             if not is_ours and outcome.kind == "failed":
@@ -97,7 +99,7 @@ class Outcomes:
 
 
 def _outcome(item: pytest.Item, results: list[Result]) -> _Outcome | None:
-    """None if they all pass."""
+    """Return the outcome that pytest is to show for these results, or None if they all pass."""
     if failed := [result for result in results if result.fails_run]:
         option, explain = item.config.option, item.stash[SLOT].explain_command
         style = "long" if option.fulltrace else option.tbstyle
@@ -116,7 +118,9 @@ def _outcome(item: pytest.Item, results: list[Result]) -> _Outcome | None:
 def _as_exception(outcome: _Outcome) -> BaseException:
     if outcome.kind == "skipped":
         return pytest.skip.Exception(outcome.text)
-    return (pytest.fail if outcome.kind == "failed" else pytest.xfail).Exception(outcome.text, pytrace=False)
+    if outcome.kind == "xfailed":
+        return pytest.xfail.Exception(outcome.text, pytrace=False)
+    return pytest.fail.Exception(outcome.text, pytrace=False)
 
 
 def _overrule(item: pytest.Item, report: pytest.TestReport, outcome: _Outcome) -> None:

@@ -9,13 +9,13 @@ import pytest
 
 from etsuite.flow.definition import TestFlow
 from etsuite.plugin.execution import SLOT
-from etsuite.plugin.messages import Key
+from etsuite.reports.results.record import Key
 
 _MODEL_COST = 50  # in ordinary cases, for a case that asks for more time and has no timing yet
 
 
 def _key(item: pytest.Item) -> Key:
-    """Not the whole node id, which moves with pytest's rootdir."""
+    """Name an item in a way that does not move with pytest's rootdir, as its node id does."""
     return item.stash[SLOT].key if SLOT in item.stash else ("", f"{item.path.name}::{item.nodeid.partition('::')[2]}")
 
 
@@ -31,13 +31,13 @@ def _estimator(durations: Mapping[Key, float]) -> Callable[[pytest.Item], float]
 
 
 def digest(items: Sequence[pytest.Item], durations: Mapping[Key, float]) -> str:
-    """Equal only where the shards are cut alike."""
+    """Return a digest of the plan, which is equal only where the shards are cut alike."""
     rows = sorted((_key(item), durations.get(_key(item), 0.0)) for item in items)
     return hashlib.sha256(ascii(rows).encode()).hexdigest()[:16]
 
 
 def shard(items: Sequence[pytest.Item], index: int, count: int, durations: Mapping[Key, float]) -> list[pytest.Item]:
-    """Longest first, each to the shard with the least so far. It depends on the ids and the timings alone."""
+    """Return one shard's items. The longest go first, each to the shard that has the least so far."""
     estimate = _estimator(durations)
     loads, ours = [(0.0, number) for number in range(1, min(count, len(items)) + 1)], set()
     for item in sorted(items, key=lambda item: (-estimate(item), _key(item))):
@@ -51,13 +51,17 @@ def shard(items: Sequence[pytest.Item], index: int, count: int, durations: Mappi
 def order(
     items: Sequence[pytest.Item], flows: Sequence[TestFlow], durations: Mapping[Key, float] | None
 ) -> list[pytest.Item]:
-    """Backend by backend, since each has its own warm worker. With `durations`, longest first within one."""
+    """Order items by backend, since each has its own warm worker. With `durations`, the longest cases go first."""
     backends = list(dict.fromkeys(flow.backend for flow in flows))
-    estimate = _estimator(durations) if durations is not None else lambda _: 0.0
+    estimate = _estimator(durations or {})
 
     def place(item: pytest.Item) -> tuple[int, float]:
         slot = item.stash.get(SLOT, None)
-        # Tests keep their order, which pytest chose for the sake of their fixtures.
-        return (backends.index(slot.flow.backend), -estimate(item) if slot.case else 0.0) if slot else (-1, 0.0)
+        if not slot:
+            return -1, 0.0
+        backend = backends.index(slot.flow.backend)
+        if not slot.case or durations is None:
+            return backend, 0.0  # tests keep their order, which pytest chose for the sake of their fixtures
+        return backend, -estimate(item)
 
     return sorted(items, key=place)

@@ -42,7 +42,7 @@ def host() -> dict[str, str]:
 
 
 def _processor() -> str:
-    """Backends choose their kernels by it. On Linux, `platform.processor` gives only the architecture."""
+    """Name the processor, by which backends choose kernels. On Linux, `platform` gives only the architecture."""
     with contextlib.suppress(OSError):
         if found := re.search(r"(?m)^model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
             return found[1]
@@ -79,6 +79,7 @@ TESTED = {"executorch": ("1.5.1", "1.6.0"), "torch": ("2.14.1", "2.15.0"), "torc
 
 
 def version_notes(stock: bool, quantized: bool) -> list[str]:
+    """Return the lines of the run's header about versions that etsuite was not tested with."""
     installed = {name: importlib.metadata.version(name) for name in TESTED}
     untested = [name for name, version in installed.items() if str(release(version)) not in TESTED[name]]
     notes = [
@@ -89,5 +90,6 @@ def version_notes(stock: bool, quantized: bool) -> list[str]:
     if not stock and {"torch", "torchao"}.intersection(untested):
         with warnings.catch_warnings(action="ignore"):
             off = shortcuts.unrecognised(quantized)
-        notes += [shortcuts.describe_off(off)] if off else []
+        if off:
+            notes.append(shortcuts.describe_off(off))
     return notes

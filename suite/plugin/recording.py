@@ -16,12 +16,12 @@ import pytest
 
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import describe_need
-from etsuite.plugin.messages import Finished, Key, Message, Plan, Refusal, Shared, TestEnded, TestStarted, call_id
+from etsuite.plugin.messages import Finished, Message, Plan, Refusal, Shared, TestEnded, TestStarted, call_id
 from etsuite.plugin.options import runs_tests
 from etsuite.plugin.provenance import version_notes
 from etsuite.plugin.run_folder import RunFolder
 from etsuite.reports.baseline.accepted import Baseline, choose_baseline, load_baseline
-from etsuite.reports.results.record import ReportError, Result
+from etsuite.reports.results.record import Key, ReportError, Result
 from etsuite.reports.results.text import printable, some
 from etsuite.reports.store.files import PAGE_FILE
 from etsuite.reports.store.folder import Run, RunWriter, load_run
@@ -208,14 +208,11 @@ class Recorder:
         self._remember_durations(self._run)
 
     def _exit_status(self, status: int) -> int:
-        """0 says that all that was planned has run, that something was checked, and that it is stored."""
+        """Settle the exit status. 0 says that all that was planned has run, and is stored, and checked something."""
         if self._refusal:
             return pytest.ExitCode.USAGE_ERROR
-        if (
-            self._choice
-            and not self._choice.cases
-            and status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
-        ):
+        nothing_failed = status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+        if self._choice and not self._choice.cases and nothing_failed:
             return pytest.ExitCode.OK
         if self._run and status == pytest.ExitCode.NO_TESTS_COLLECTED:  # there are more shards than cases
             status = pytest.ExitCode.OK

@@ -12,8 +12,8 @@ import pytest
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import UsageError
 from etsuite.plugin import provenance
-from etsuite.reports.store.files import locked
-from etsuite.reports.store.folder import INFO_FILE, RESULTS_FILE, RunWriter, load_info, writing
+from etsuite.reports.store.files import INFO_FILE, RESULTS_FILE, locked, writing
+from etsuite.reports.store.folder import RunWriter, load_info
 from etsuite.reports.store.merge import are_alike
 
 _RUNS = "etsuite-runs"

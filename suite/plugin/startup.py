@@ -21,11 +21,10 @@ from etsuite.plugin import outcomes
 from etsuite.plugin.collection import Collector
 from etsuite.plugin.execution import Executor
 from etsuite.plugin.fixture import Fixture
+from etsuite.plugin.options import DATA_VARIABLES
 from etsuite.plugin.recording import Recorder
 from etsuite.reports.results.record import ReportError
 from etsuite.workers.in_process import require_env
-
-_DATA = {"et_calibration_data": "ETSUITE_CALIBRATION_DATA", "et_evaluation_data": "ETSUITE_EVALUATION_DATA"}
 
 
 @contextlib.contextmanager
@@ -91,14 +90,18 @@ def _hands_out_cases(config: pytest.Config) -> bool:
 
 
 def _export_data_folders(config: pytest.Config) -> None:
-    for option, variable in _DATA.items():
-        if folder := config.getoption(option):
+    for flag, variable in DATA_VARIABLES.items():
+        if folder := config.getoption(flag):
             if not Path(folder).is_dir():
-                raise UsageError(f"--{option.replace('_', '-')} {folder}: no such folder")
+                raise UsageError(f"{flag} {folder}: no such folder")
             os.environ[variable] = str(Path(folder).resolve())
 
 
 def _interrupt_on_sigterm(config: pytest.Config) -> None:
     if threading.current_thread() is threading.main_thread():
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        config.add_cleanup(lambda: (signal.signal(signal.SIGTERM, previous), None)[1])
+
+        def restore() -> None:
+            signal.signal(signal.SIGTERM, previous)
+
+        config.add_cleanup(restore)

@@ -10,10 +10,8 @@ from dataclasses import dataclass, field
 from etsuite.reach.changes import Changes
 from etsuite.reach.edits import Statement
 from etsuite.reach.store import has_parts, load_parts
-from etsuite.reports.results.record import FAILING
+from etsuite.reports.results.record import FAILING, Key
 from etsuite.reports.store.folder import Run
-
-Key = tuple[str, str]  # flow and case
 
 
 @dataclass

@@ -198,12 +198,12 @@ def read_source(path: Path) -> str | None:
 
 
 def digest(path: Path | None) -> str | None:
-    """None if there is no such file. A text has the same digest with either line ending."""
-    try:
-        data = path.read_bytes() if path else None
-    except OSError:
+    """Return a file's digest, or None if there is no such file. A text has the same with either line ending."""
+    if path is None:
         return None
-    if data is None:
+    try:
+        data = path.read_bytes()
+    except OSError:
         return None
     if b"\0" not in data:
         data = data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
@@ -211,7 +211,7 @@ def digest(path: Path | None) -> str | None:
 
 
 def stamp(path: Path) -> Stamp:
-    """It changes with every save."""
+    """Return something that changes whenever the file is saved, or None if there is no such file."""
     try:
         status = os.stat(path)
     except OSError:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Self
 
 from etsuite.reach.changes import Changes
-from etsuite.reach.checks import Checks, Key
+from etsuite.reach.checks import Checks
 from etsuite.reach.store import Part, load_parts
-from etsuite.reports.results.record import FAILING, Result
+from etsuite.reports.results.record import FAILING, Key, Result
 from etsuite.reports.results.text import count, some
 from etsuite.reports.store.folder import load_run
 

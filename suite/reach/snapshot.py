@@ -26,9 +26,14 @@ class Snapshot:
     stamps: dict[str, files.Stamp]
     borrowed: dict[str, Path]  # the sources that only a second copy of a package has, such as the installed one
 
+    @property
+    def traced(self) -> dict[Path, str]:
+        """The files whose lines are traced, with their names."""
+        return {self.paths[name]: name for name in self.sources}
+
 
 def take_snapshot(flow: TestFlow, options: Mapping[str, str]) -> Snapshot:
-    """`options` are those of the run that can change a verdict. Take it before a worker imports the backend."""
+    """Look at a flow's backend, before a worker imports it. `options` are the run's that can change a verdict."""
     packages = files.backend_packages(flow)
     settings = {
         **options,
@@ -44,7 +49,8 @@ def take_snapshot(flow: TestFlow, options: Mapping[str, str]) -> Snapshot:
     stamps = {name: files.stamp(path) for name, path in paths.items()}
     snapshot = Snapshot(settings, {}, {}, paths, stamps, files.borrowed_sources(packages))
     for name, path in paths.items():
-        if name in backend and (text := files.read_source(path)) is not None:
+        text = files.read_source(path) if name in backend else None
+        if text is not None:
             snapshot.sources[name] = text
         else:
             snapshot.data[name] = files.digest(path) or ""

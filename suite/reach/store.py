@@ -6,6 +6,7 @@ a killed run keeps what it had. The backend's text is stored once, under its dig
 
 import gzip
 import hashlib
+import itertools
 import shutil
 import zlib
 from collections.abc import Iterable
@@ -149,9 +150,9 @@ def _read_entries(part: Part, lines: Iterable[bytes]) -> Part:
 
 
 def copy_parts(runs: Iterable[Path], out: Path) -> None:
-    for path in (
-        path for run in runs for kind in (_SOURCES, _PART) for path in (run / COVERAGE_FOLDER).glob(f"*{kind}")
-    ):
-        with writing(out / COVERAGE_FOLDER):
-            (out / COVERAGE_FOLDER).mkdir(exist_ok=True)
-            shutil.copyfile(path, out / COVERAGE_FOLDER / path.name)
+    """Copy the runs' records of lines into another run's folder."""
+    for run, kind in itertools.product(runs, (_SOURCES, _PART)):
+        for path in (run / COVERAGE_FOLDER).glob(f"*{kind}"):
+            with writing(out / COVERAGE_FOLDER):
+                (out / COVERAGE_FOLDER).mkdir(exist_ok=True)
+                shutil.copyfile(path, out / COVERAGE_FOLDER / path.name)

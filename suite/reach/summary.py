@@ -15,7 +15,7 @@ import coverage
 from etsuite.reach import files
 from etsuite.reach.store import Part
 from etsuite.reports.render.layout import Table
-from etsuite.reports.results.record import ReportError
+from etsuite.reports.results.record import Key, ReportError
 from etsuite.reports.store.files import refuse_run_file, replace_file, writing
 
 
@@ -23,7 +23,7 @@ from etsuite.reports.store.files import refuse_run_file, replace_file, writing
 class Reaches:
     sources: dict[str, str]
     lines: dict[str, int]  # all that ran, by file
-    cases: dict[str, dict[int, set[tuple[str, str]]]]  # by file and by set of lines: the flows and cases
+    cases: dict[str, dict[int, set[Key]]]  # by file and by set of lines
 
 
 def combine(parts: Sequence[Part]) -> Reaches:

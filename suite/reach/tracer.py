@@ -53,7 +53,7 @@ class Tracer:
         self._imports = files.Imports()
         watch_reads()
         self._modules: list[str] = []  # of the backend
-        self._state: BackendState | None = None
+        self._state: _BackendState | None = None
         self._at_start: Reach | None = None
 
     @contextlib.contextmanager
@@ -65,7 +65,7 @@ class Tracer:
         with self._tracing(reach):
             yield
         self._at_start = reach
-        self._state = BackendState([sys.modules[name] for name in self._modules if name in sys.modules])
+        self._state = _BackendState([sys.modules[name] for name in self._modules if name in sys.modules])
 
     @contextlib.contextmanager
     def job(self) -> Iterator[Reach]:
@@ -107,7 +107,7 @@ _CONTAINERS = (
 )
 
 
-class BackendState:
+class _BackendState:
     """All that the modules' globals lead to, as far as it is a container or the backend's own."""
 
     def __init__(self, modules: Sequence[types.ModuleType]) -> None:

@@ -20,9 +20,9 @@ from typing import NoReturn
 import msgspec
 
 from etsuite.reach import files
-from etsuite.reach.selection import Key, key_of_test
+from etsuite.reach.selection import key_of_test
 from etsuite.reach.store import copy_parts
-from etsuite.reports.results.record import ReportError
+from etsuite.reports.results.record import Key, ReportError
 from etsuite.reports.results.text import count, printable, some
 from etsuite.reports.store.folder import load_run, save_run
 from etsuite.watch.state import Watch, save, take

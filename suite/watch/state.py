@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from etsuite.reports.results.record import Key
 from etsuite.reports.store.files import replace_file
 
 _VARIABLE = "ETSUITE_WATCH_STATE"
@@ -14,7 +15,7 @@ class Progress(msgspec.Struct):
     folder: str  # holds a run for each save
     recorded: str | None  # the run that each save is compared with
     runs: int = 0
-    failed: set[tuple[str, str]] = set()  # flows and cases, until they have run without failing
+    failed: set[Key] = set()  # until they have run without failing
 
 
 class Watch(msgspec.Struct, kw_only=True):
