@@ -20,9 +20,9 @@ from typing import NoReturn
 import msgspec
 
 from etsuite.reach import files
-from etsuite.reach.selection import Key, key_of_test
+from etsuite.reach.selection import key_of_test
 from etsuite.reach.store import copy_parts
-from etsuite.reports.results.record import ReportError
+from etsuite.reports.results.record import Key, ReportError
 from etsuite.reports.results.text import count, printable, some
 from etsuite.reports.store.folder import load_run, save_run
 from etsuite.watch.state import Watch, save, take
@@ -177,7 +177,7 @@ def _import_core(watch: Watch) -> None:
     from etsuite.pipeline.warm_up import warm_up_core
 
     warm_up_core()
-    for module in ("watch.run", "workers.zygote", "plugin.startup", "plugin.edit_loop", "reports.page"):
+    for module in ("watch.run", "workers.zygote", "plugin.startup", "plugin.edit_loop", "reports.render.page"):
         importlib.import_module(f"etsuite.{module}")
 
 
