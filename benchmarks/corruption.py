@@ -15,12 +15,12 @@ import torch
 
 from etsuite import Stop, Trial
 from etsuite.cases.catalogue import built_in_cases
+from etsuite.evaluator.core import Evaluator
 from etsuite.evaluator.replay import Replay
 from etsuite.flow.registry import Registry
 from etsuite.graphs.generator import graph_case
 from etsuite.graphs.ids import GraphId
 from etsuite.oracle import qdq
-from etsuite.oracle.rounding import Adjusting
 from etsuite.pipeline.job import DEFAULT_STAGES, Job
 from etsuite.reports.results.record import FAILING
 from etsuite.workers.pool import Pool, Settings
@@ -115,7 +115,7 @@ def corrupt_chain(trial: Trial) -> None:
             return result.copy_((change(inputs[0] / node.args[1]) + node.args[2]).clamp(*node.args[3:5]))
 
         for name, change in IN_MID_GRAPH.items():
-            wrong = replay.run(trial.reference.samples, partial(Adjusting, adjust=partial(plant, change)))
+            wrong = replay.run(trial.reference.samples, Evaluator(adjust=partial(plant, change)))
             rows = [
                 list(zip(a, b.values, c.values, strict=True))
                 for a, b, c in zip(trial.outputs, wrong, right, strict=True)

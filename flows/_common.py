@@ -56,8 +56,7 @@ def _runtime_has(backend_id: str) -> bool:
 
 def split_by_kernels(edge: Any) -> Split:
     """For a backend that rewrites operators to its own instead of delegating: it acted if one of those computes."""
-    from etsuite.evaluator.nodes import operators_of
-    from etsuite.evaluator.replay import op_name
+    from etsuite.evaluator.nodes import op_name, operators_of
 
     nodes = operators_of(edge.exported_program().graph_module)
     left = [node for node in nodes if op_name(node).startswith(_EXECUTORCH_KERNELS)]

@@ -10,10 +10,10 @@ from torch.utils import _pytree as pytree
 from etsuite.cases.case import Inputs, Subject
 from etsuite.evaluator.nodes import count
 from etsuite.evaluator.replay import with_same_strides
-from etsuite.flow.definition import Runner
+from etsuite.flow.definition import Runner, Trial
 from etsuite.flow.products import Lowering, Split
+from etsuite.flow.progress import Stop
 from etsuite.flow.runners import HostRuntime
-from etsuite.flow.trial import Stop, Trial
 from etsuite.flows._common import split_by_kernels
 from etsuite.pipeline import stages
 from etsuite.reports.results.record import Evidence

@@ -6,8 +6,7 @@ import contextlib
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
-from etsuite.flow.definition import TestFlow, needs_module
-from etsuite.flow.trial import Trial
+from etsuite.flow.definition import TestFlow, Trial, needs_module
 from etsuite.flows._common import install_extra, shipped_expectations, split_by_kernels, static_shapes_only, warm_up
 from etsuite.reports.results.record import Evidence
 from etsuite.steps.running import run_graph

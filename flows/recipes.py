@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from etsuite.flow.definition import TestFlow
+from etsuite.flow.definition import TestFlow, Trial
+from etsuite.flow.progress import Stop
 from etsuite.flow.registry import UsageError, suggest
-from etsuite.flow.trial import Stop, Trial
 from etsuite.flows import arm, coreml, xnnpack
 from etsuite.flows._common import executorch_path
 from etsuite.flows._recipe_fields import require_supported

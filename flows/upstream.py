@@ -22,7 +22,7 @@ from etsuite.flows.arm import LOG_PATTERNS
 from etsuite.reports.results.record import Evidence
 
 if TYPE_CHECKING:
-    from etsuite.flow.trial import Trial
+    from etsuite.flow.definition import Trial
 
 _PACKAGE = "executorch.backends.test.suite.flows"
 _NAME_PREFIXES = {"qualcomm": "qnn"}  # elsewhere, a flow's name starts with its module's
@@ -135,7 +135,7 @@ def _adapt(facts: _Facts, load: Callable[[], Any], name: str | None, options: di
 
 
 def _build(skips: dict[str, str], trial: Trial) -> None:
-    from etsuite.flow.trial import Stop
+    from etsuite.flow.progress import Stop
     from etsuite.pipeline import stages
 
     for text, reason in skips.items():

@@ -11,7 +11,7 @@ from etsuite.flow.runners import HostRuntime
 from etsuite.flows._common import needs_backend_in_runtime, shipped_expectations, warm_up
 
 if TYPE_CHECKING:
-    from etsuite.flow.trial import Trial
+    from etsuite.flow.progress import Progress
 
 WEBGPU_VARIABLE = "ETSUITE_WEBGPU_RUNTIME"
 
@@ -22,7 +22,7 @@ class GpuRuntime(HostRuntime):
 
     webgpu: bool = False
 
-    def unavailable(self, trial: Trial) -> str | None:
+    def unavailable(self, trial: Progress) -> str | None:
         is_webgpu = os.environ.get(WEBGPU_VARIABLE) == "1"
         if self.webgpu and not is_webgpu:
             return f"the installed runtime has no WebGPU backend; if it has, set {WEBGPU_VARIABLE}=1"

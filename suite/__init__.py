@@ -17,17 +17,19 @@ if TYPE_CHECKING:
         DelegateFacts,
         Limit,
         LogPatterns,
+        Option,
         Requirement,
         Runner,
         Stage,
         TestFlow,
+        Trial,
         needs_module,
     )
-    from etsuite.flow.options import Option, with_options
+    from etsuite.flow.options import with_options
     from etsuite.flow.passes import pass_flow
     from etsuite.flow.products import Lowering, Split
+    from etsuite.flow.progress import Stop
     from etsuite.flow.runners import DelegateModel, HostRuntime, run_in_eager
-    from etsuite.flow.trial import Stop, Trial
     from etsuite.pipeline import checks
     from etsuite.pipeline.editing import Pipeline
     from etsuite.pipeline.stages import calibrate, float_module, lower_with

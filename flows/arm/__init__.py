@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from etsuite.flow.definition import LogPatterns, TestFlow, needs_module
-from etsuite.flow.options import Option, with_options
+from etsuite.flow.definition import LogPatterns, Option, TestFlow, needs_module
+from etsuite.flow.options import with_options
 from etsuite.flows._common import install_extra, shipped_expectations, static_shapes_only, warm_up
 from etsuite.flows.arm import corstone, intended, shipped, specs, vgf
 from etsuite.flows.arm.lowering import lower_for_arm, vela_estimates

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from etsuite.flow.command import Call, CommandRunner
-from etsuite.flow.definition import Requirement
-from etsuite.flow.trial import Stop, Trial
+from etsuite.flow.definition import Requirement, Trial
+from etsuite.flow.progress import Stop
 from etsuite.flows.arm.lowering import ETHOS_U
 from etsuite.flows.arm.runner import REFERENCE_MODEL, ArmRunner, EthosURunner, target_of
 from etsuite.reports.results.record import Evidence, Result

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from etsuite.evaluator.replay import op_name
+from etsuite.evaluator.nodes import op_name
 from etsuite.explain.dialect import Dialect, call_operator
-from etsuite.flow.trial import Trial
+from etsuite.flow.definition import Trial
 from etsuite.flows.arm import dialect_operators
 from etsuite.flows.arm.lowering import ETHOS_U, tosa_graph
 from etsuite.flows.arm.reference_model import run_reference_model
+from etsuite.operator_facts import short_op
 from etsuite.oracle import qdq
-from etsuite.reports.results.record import short_op
 
 _INPUTS, _OUTPUTS = "input_qparams", "output_qparams"
 _STORAGE = ("tosa_special_dtype", "is_input")

@@ -8,7 +8,7 @@ from etsuite.evaluator.core import Evaluator
 from etsuite.flow.definition import Limit
 
 if TYPE_CHECKING:
-    from etsuite.flow.trial import Trial
+    from etsuite.flow.definition import Trial
 
 OUTPUT_DTYPES = {"int64": "int32"}  # TOSA has no int64
 

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from etsuite.flow.trial import Stop, Trial
+from etsuite.flow.definition import Trial
+from etsuite.flow.progress import Stop
 from etsuite.steps.delegate_models import compile_specs_of
 from etsuite.steps.lowering import lower_program
 

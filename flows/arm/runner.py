@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from etsuite.flow.definition import Runner
+from etsuite.flow.definition import Runner, Trial
 from etsuite.flow.products import Objection
+from etsuite.flow.progress import Stop
 from etsuite.flow.runners import DelegateModel, HostRuntime, ran_in_runtime, run_on
-from etsuite.flow.trial import Stop, Trial
 from etsuite.flows.arm import vgf
 from etsuite.flows.arm.emulator.errors import BadBlob, IllegalProgram, NotModelled
 from etsuite.flows.arm.ethos_u import ContradictsGraph, CrossCheck, EmulatedDelegate, compiler_flag

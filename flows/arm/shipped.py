@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from etsuite.flow.definition import DelegateFacts
-from etsuite.flow.trial import Stop
+from etsuite.flow.progress import Stop
 from etsuite.flows.arm.emulator.blob import Blob, external_keys, is_blob, read_blob
 from etsuite.flows.arm.emulator.errors import BadBlob, IllegalProgram, NotModelled
 from etsuite.flows.arm.ethos_u import compiler_flag

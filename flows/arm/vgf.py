@@ -18,7 +18,7 @@ from etsuite.flows._common import install_extra
 from etsuite.reports.results.record import Evidence
 
 if TYPE_CHECKING:
-    from etsuite.flow.trial import Trial
+    from etsuite.flow.progress import Progress
 
 BACKEND = "VgfBackend"
 # Debian 12's own lavapipe is too old to create a device.
@@ -59,10 +59,10 @@ class SoftwareVulkan(HostRuntime):
     evidence: Evidence = "emulator"
     name = "software Vulkan"
 
-    def unavailable(self, trial: Trial) -> str | None:
+    def unavailable(self, trial: Progress) -> str | None:
         return super().unavailable(trial) if _driver() else "software Vulkan is not installed; see `etsuite flows`"
 
-    def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    def run(self, trial: Progress, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
         if "VK_INSTANCE_LAYERS" not in os.environ:
             _load_libraries()
         return super().run(trial, samples)

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, NamedTuple, get_args
 
 import msgspec
 
+from etsuite.operator_facts import short_op
 from etsuite.reports.results.changes import LOSSES, WORSE_FIGURES, Change
 
 FORMAT_VERSION = 3
@@ -15,7 +16,8 @@ Verdict = Literal[
 
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 FAILING = frozenset(VERDICTS) - {"pass", "fallback", "lowered", "unsupported"}
-WRONG_NUMBERS = frozenset({"imprecise", "mismatch", "quant_loss"})
+OUT_OF_BOUNDS = frozenset({"imprecise", "mismatch"})  # the program disagrees with its graph
+WRONG_NUMBERS = OUT_OF_BOUNDS | {"quant_loss"}
 TAKEN = frozenset({"pass", "lowered"})  # the backend took the case, and nothing was found wrong
 
 Key = tuple[str, str]  # a flow and a case
@@ -266,12 +268,3 @@ class ReportError(Exception):
 
     The message names the file, the line where there is one, and how to fix it.
     """
-
-
-def short_op(name: str) -> str:
-    """Return the name that people use for an operator: `aten._softmax.default` and `Softmax` are both `softmax`."""
-    parts = name.strip().lower().replace("::", ".").removeprefix("torch.ops.").split(".")
-    has_namespace = len(parts) > 2 or (len(parts) == 2 and parts[0] in ("aten", "torch"))
-    if has_namespace:
-        del parts[0]
-    return parts[0].strip("_")

@@ -16,12 +16,12 @@ from etsuite.flow.registry import UsageError, describe_need, unmet_requirements
 from etsuite.flow.runners import run_on
 from etsuite.pipeline.job import Job
 from etsuite.pipeline.probes import PROBES
-from etsuite.reports.results.record import FAILING, Evidence, Result
+from etsuite.reports.results.record import FAILING, OUT_OF_BOUNDS, Evidence, Result
 from etsuite.reports.results.text import first_line, printable, verdict_at
 from etsuite.workers.pool import Pool, Settings
 
 if TYPE_CHECKING:
-    from etsuite.flow.trial import Trial
+    from etsuite.flow.definition import Trial
 
 _CHECKS = ("requirements", "delegates", "quantizes", "runs", "repeats", "catches corruption")
 Outcome = tuple[str, str]  # "ok", "failed" or "skipped", and the detail
@@ -98,7 +98,7 @@ def _examine(pool: Pool, flow: TestFlow) -> Iterator[Outcome]:
     if result.verdict == "pass":
         corrupt = dataclasses.replace(flow, runner=_Corrupting(flow.runner))
         caught = pool.run_once(dataclasses.replace(job, flow=corrupt))
-        status = "ok" if caught.verdict in ("mismatch", "imprecise") else "failed"
+        status = "ok" if caught.verdict in OUT_OF_BOUNDS else "failed"
         yield status, f"with one output element moved, the verdict is {caught.verdict}"
 
 

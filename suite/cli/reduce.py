@@ -30,7 +30,7 @@ def reduce(
     from etsuite.cli.common import one_flow
     from etsuite.cli.subjects import find_case
     from etsuite.flow.registry import require
-    from etsuite.reports.store.folder import writing
+    from etsuite.reports.store.files import writing
 
     started = time.monotonic()
     require(flows := [one_flow(flow, "Reduce")])

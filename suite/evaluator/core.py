@@ -6,7 +6,7 @@ scripts. That is why it imports nothing of etsuite, and imports torch only when 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -78,3 +78,31 @@ class Evaluator:
         if isinstance(held, torch.fx.GraphModule):
             return lambda *inputs: self.run(held, inputs)
         return held
+
+
+def fresh(tree: Any) -> Any:
+    """A copy that a graph may mutate."""
+    import torch
+
+    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), tree)
+
+
+def call_graph(
+    program: Any, samples: Iterable[Sequence[Any]], run: Callable[..., Any], prepare: Callable[[Any], Any]
+) -> Iterator[tuple[list[Any], list[Any]]]:
+    """All that `run` returns for each flat sample, and that sample. `prepare` copies each weight and input first."""
+    import torch
+
+    inputs, outputs = program.graph_signature.input_specs, program.graph_signature.output_specs
+    stored = {**program.constants, **program.state_dict}
+    state = {spec.target: prepare(stored[spec.target]) for spec in inputs if spec.target in stored}
+    for sample in samples:
+        given = [prepare(value) for value in sample]
+        remaining = iter(given)
+        arguments = [next(remaining) if spec.kind.name == "USER_INPUT" else state[spec.target] for spec in inputs]
+        with torch.no_grad():
+            values = fresh(list(run(*arguments)))
+        for spec, value in zip(outputs, values, strict=True):
+            if spec.kind.name == "BUFFER_MUTATION":
+                state[spec.target] = value
+        yield values, given

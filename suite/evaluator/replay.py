@@ -11,14 +11,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, OutputKind
 from torch.utils import _pytree as pytree
 
-from etsuite.evaluator.core import Evaluator
+from etsuite.evaluator.core import Evaluator, call_graph, fresh
 from etsuite.evaluator.nodes import branch_of, input_nodes
-from etsuite.evaluator.nodes import is_float as is_float  # old name
-from etsuite.evaluator.nodes import op_name as op_name  # old name
-from etsuite.evaluator.nodes import producer as producer  # old name
-from etsuite.steps.eager import fresh
-from etsuite.steps.eager import returned_inputs as returned_inputs  # old name
-from etsuite.steps.running import call_graph
 
 # Gets the value of every node after a call, and says something about one output.
 Reader = Callable[[Mapping[fx.Node, Any]], Any]
@@ -82,8 +76,6 @@ class Replay:
 
         `readers` are given by the position of their output. They cost memory, as no value is freed during a call.
         """
-        if callable(evaluator):  # old name
-            evaluator = evaluator()  # old name
         readings: list[dict[int, Any]] = []
 
         def run(*arguments: Any) -> Any:

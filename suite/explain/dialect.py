@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import fx
 
-    from etsuite.flow.trial import Trial
+    from etsuite.flow.definition import Trial
 
 
 def call_operator(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

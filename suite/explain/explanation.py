@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from etsuite.reports.results.record import FAILING, Culprit, Result
+from etsuite.reports.results.record import FAILING, OUT_OF_BOUNDS, Culprit, Result
 from etsuite.reports.results.text import count, first_line, full_place, printable, verdict_at
 
 
@@ -46,7 +46,7 @@ _SUSPECTS, _NODE_START, _NODE_END = 5, 240, 100
 
 def render(result: Result, explanation: Explanation, width: int = 120) -> str:
     """The answer comes first, and then the failure that it explains."""
-    wrong_numbers = result.verdict in ("mismatch", "imprecise")
+    wrong_numbers = result.verdict in OUT_OF_BOUNDS
     failed = result.verdict in FAILING and result.verdict != "quant_loss"
     outcome = "wrong numbers" if wrong_numbers else verdict_at(result.verdict, result.stage if failed else "")
     lines = [f"{outcome}: {result.case} on {result.flow}"]

@@ -15,7 +15,8 @@ from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from etsuite.flow.trial import Stop, Trial
+from etsuite.flow.definition import Trial
+from etsuite.flow.progress import Stop
 from etsuite.reports.results.record import Evidence
 from etsuite.steps.delegate_models import tensor_from_bytes
 from etsuite.steps.running import DATA_FILE

@@ -1,4 +1,4 @@
-"""`TestFlow`: a backend plus a lowering recipe."""
+"""`TestFlow`, a backend with one way to lower for it, and `Trial`, one case on its way through such a flow."""
 
 from __future__ import annotations
 
@@ -9,18 +9,17 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from etsuite.flow.options import Option
 from etsuite.flow.products import Split
+from etsuite.flow.progress import Progress
 from etsuite.flow.runners import DelegateModel, HostRuntime
 from etsuite.flow.steps import FACTORIES, USUAL_STEPS, Step, arguments_of
-from etsuite.flow.trial import Trial
-from etsuite.reports.results.record import STAGES, Evidence
+from etsuite.reports.results.record import STAGES, Evidence, Result
 from etsuite.steps.delegate_models import Delegate
 
 if TYPE_CHECKING:
-    from etsuite.cases.case import Subject
+    from etsuite.cases.case import Case, Subject
 
-Stage = Callable[[Trial], None]
+Stage = Callable[["Trial"], None]
 PRECISIONS = ("float32", "float16", "bfloat16")
 
 
@@ -78,6 +77,25 @@ class Requirement:
 def needs_module(module: str, mend: str) -> Requirement:
     """A requirement on a top-level Python package."""
     return Requirement(f"the package {module}", mend, lambda: importlib.util.find_spec(module) is not None)
+
+
+@dataclass(frozen=True)
+class Option:
+    """A keyword argument of a flow's factory. The first of its `choices` is the default."""
+
+    name: str
+    choices: Sequence[Any]
+    description: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.name.isidentifier():
+            raise ValueError(f"name={self.name!r} must be an identifier")
+        if isinstance(self.choices, str) or not self.choices:
+            raise TypeError(f"choices={self.choices!r}: give a list of values, with the default first")
+
+    @property
+    def spellings(self) -> list[str]:
+        return [str(choice).lower() if isinstance(choice, bool) else str(choice) for choice in self.choices]
 
 
 @dataclass(frozen=True)
@@ -185,6 +203,49 @@ class TestFlow:
 
     def __str__(self) -> str:
         return self.name
+
+
+class Trial(Progress):
+    """One case on its way through one flow. Each stage reads the earlier products from it, and adds its own."""
+
+    def __init__(
+        self,
+        case: Case,
+        flow: TestFlow,
+        result: Result,
+        workdir: Path,
+        *,
+        attach: Callable[[str, Any], None] = lambda name, value: None,
+        read_log: Callable[[], str] = str,
+    ) -> None:
+        super().__init__(case, result, workdir)
+        self.flow = flow
+        self.time_limit = flow.timeout  # seconds for the whole case, after which its worker is killed
+        self.attach = attach  # sends a named value to whoever runs the job, at once, so that it outlives a crash
+        self.read_log = read_log  # all that the worker has printed for this case, native code included
+        self.extras: dict[str, Any] = {}  # for a flow's own stages and runner
+
+    def __repr__(self) -> str:
+        return f"<Trial of {self.case.id} on {self.flow.name}, at {self.result.stage or 'its start'}>"
+
+    @property
+    def split(self) -> Split:
+        lowering = self.require_lowering("split")
+        if lowering.split:
+            return lowering.split
+        if not self.flow.is_delegated:
+            return Split(lowering.on_cpu, [], acted=True)
+        return Split(lowering.delegated, lowering.on_cpu, acted=bool(lowering.delegated))
+
+    @property
+    def backend_acted(self) -> bool:
+        """The backend took some real work, or the flow delegates nothing by design."""
+        return self.split.acted if self.lowering else not self.flow.is_delegated
+
+    def note_runner(self, runner: Runner) -> None:
+        """Say what executes the program. A runner that hands it to another one calls this again."""
+        name = getattr(runner, "name", type(runner).__name__)
+        self.note_execution(evidence=runner.evidence, runner=name, followed_plan=runner.evidence != "reference")
 
 
 def _is_built(value: Any) -> bool:

@@ -5,37 +5,17 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 
-if TYPE_CHECKING:
-    from etsuite.flow.definition import TestFlow
+from etsuite.flow.definition import Option, TestFlow
 
 SEPARATOR = "+"  # which means nothing to a shell, a glob or a comma-separated list
 
 
 class BadSetting(ValueError):
     """A setting that the flow cannot take."""
-
-
-@dataclass(frozen=True)
-class Option:
-    """A keyword argument of a flow's factory. The first of its `choices` is the default."""
-
-    name: str
-    choices: Sequence[Any]
-    description: str = ""
-
-    def __post_init__(self) -> None:
-        if not self.name.isidentifier():
-            raise ValueError(f"name={self.name!r} must be an identifier")
-        if isinstance(self.choices, str) or not self.choices:
-            raise TypeError(f"choices={self.choices!r}: give a list of values, with the default first")
-
-    @property
-    def spellings(self) -> list[str]:
-        return [str(choice).lower() if isinstance(choice, bool) else str(choice) for choice in self.choices]
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.products import Split
-from etsuite.flow.trial import Stop
-from etsuite.reports.results.record import short_op
+from etsuite.flow.progress import Stop
+from etsuite.operator_facts import short_op
 from etsuite.steps.lowering import lower_program
 
 if TYPE_CHECKING:
@@ -44,8 +44,7 @@ def pass_flow(name: str, make_pass: Callable[..., Any], *, removes: Sequence[str
 
 def apply_pass(program: Any, compile_config: Any, make_pass: Callable[..., Any], removes: Sequence[str] = ()) -> Any:
     """Apply the pass, and check that it removed what it should. This is the lower step of a pass's flow."""
-    from etsuite.evaluator.nodes import nodes_of
-    from etsuite.evaluator.replay import op_name
+    from etsuite.evaluator.nodes import nodes_of, op_name
 
     edge = lower_program(program, compile_config=compile_config)
     wants_program = "exported_program" in inspect.signature(make_pass).parameters
@@ -75,7 +74,7 @@ def _describe(node: fx.Node) -> tuple[str, str, str]:
     """Its operator, its options and what feeds it. Not its name, which changes whenever a pass traces the graph."""
     from torch.fx.node import map_arg
 
-    from etsuite.evaluator.replay import op_name
+    from etsuite.evaluator.nodes import op_name
 
     sources = [source.name if source.op == "placeholder" else op_name(source) for source in node.all_input_nodes]
     return op_name(node), str(map_arg((node.args, node.kwargs), lambda _: None)), str(sources)

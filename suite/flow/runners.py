@@ -7,8 +7,8 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
+from etsuite.flow.progress import Progress, Stop
 from etsuite.flow.steps import Step, arguments_of
-from etsuite.flow.trial import Stop, Trial
 from etsuite.reports.results.record import Evidence, Result
 from etsuite.steps.bridge import NoBridge, find_compiler
 from etsuite.steps.delegate_models import Load, registered, run_graph_with_model, run_pte_with_model
@@ -27,12 +27,12 @@ class HostRuntime:
     has_host_kernels = True  # its CPU kernels are those of this machine's runtime, and no others
     step = staticmethod(run_pte)
 
-    def unavailable(self, trial: Trial) -> str | None:
+    def unavailable(self, trial: Progress) -> str | None:
         if trial.pte is None:
             return "the program was not serialized"
         return _absent({module.backend_id for module in trial.delegates})
 
-    def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    def run(self, trial: Progress, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
         return call_run_step(self.step, trial, samples)
 
 
@@ -60,14 +60,14 @@ class DelegateModel:
             return partial(run_pte_with_model, self.backend_id, self.load)
         return partial(run_graph_with_model, self.load)
 
-    def unavailable(self, trial: Trial) -> str | None:
+    def unavailable(self, trial: Progress) -> str | None:
         others = {module.backend_id for module in trial.delegates} - {self.backend_id}
         obstacle = self.obstacle(trial)
         if obstacle and (others or trial.is_shipped):
             return f"it cannot run in ExecuTorch's runtime, since {obstacle}"
         return _absent(others)
 
-    def obstacle(self, trial: Trial) -> str:
+    def obstacle(self, trial: Progress) -> str:
         """Return why the program cannot run in ExecuTorch's runtime, or an empty string."""
         if trial.pte is None:
             return "the program was not serialized"
@@ -78,7 +78,7 @@ class DelegateModel:
         _MODELLED.add(self.backend_id)
         return ""
 
-    def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    def run(self, trial: Progress, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
         obstacle = self.obstacle(trial)
         trial.note_execution(followed_plan=not obstacle)
         if obstacle and trial.require_lowering().on_cpu:
@@ -86,7 +86,7 @@ class DelegateModel:
         return call_run_step(self._step(in_runtime=not obstacle), trial, samples)
 
 
-def run_on(runner: Any, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
+def run_on(runner: Any, trial: Progress, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
     """Return the flat outputs that this runner gives for each flat sample."""
     if hasattr(runner, "run"):
         return runner.run(trial, samples)
@@ -94,7 +94,7 @@ def run_on(runner: Any, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[
     return call_run_step(step, trial, samples)
 
 
-def call_run_step(step: Step, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
+def call_run_step(step: Step, trial: Progress, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
     """Call a runner's step with the arguments that it asks for. One that takes no .pte evaluates the lowered graph."""
     wanted = arguments_of("run", step)
     if "pte" not in wanted:
@@ -125,12 +125,12 @@ def _absent(backend_ids: set[str]) -> str | None:
     return f"the installed runtime has no {', '.join(absent)}" if absent else None
 
 
-def run_in_eager(trial: Trial, samples: Sequence[Sequence[Any]], call_delegate: CallDelegate) -> list[list[Any]]:
+def run_in_eager(trial: Progress, samples: Sequence[Sequence[Any]], call_delegate: CallDelegate) -> list[list[Any]]:
     """Evaluate the lowered graph in eager mode. `call_delegate` takes a LoweredBackendModule and its inputs."""
     return call_run_step(partial(run_graph, call_delegate=call_delegate), trial, samples)
 
 
-def _list_eager_ops(trial: Trial) -> None:
+def _list_eager_ops(trial: Progress) -> None:
     """Say in the result which operators ran in eager mode, and so not on ExecuTorch's kernels."""
     from etsuite.evaluator.nodes import count
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from etsuite.fuzz.state import State
 from etsuite.graphs.generator import network_of
 from etsuite.graphs.ids import GraphId
+from etsuite.operator_facts import short_op
 from etsuite.reports.catalogue.faults import Fault
 from etsuite.reports.catalogue.patterns import Graph, Node, Pattern
-from etsuite.reports.results.record import short_op
 from etsuite.sketch.graph import GETITEM, Step
 
 _CANDIDATES = 2

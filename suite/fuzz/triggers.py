@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import pickle
-import tempfile
 from functools import cached_property, partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from etsuite.cases.case import Case
-from etsuite.pipeline.job import DEFAULT_STAGES, Job
+from etsuite.pipeline.job import DEFAULT_STAGES, Job, Listener
 from etsuite.reports.results.record import STAGES
 from etsuite.workers.pool import Pool
 
@@ -56,15 +53,12 @@ class Twins:
     @cached_property
     def _sketch(self) -> Sketch | None:
         """The model as plain data. None if it cannot be captured, or does not run as such."""
-        from etsuite.reduce.capture import save_sketch
+        from etsuite.reduce.capture import SKETCH, send_sketch
 
         if self._given:
             return self._given
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "sketch")
-            stages = (*DEFAULT_STAGES[:2], ("capture", partial(save_sketch, path)))
-            self._pool.run_once(dataclasses.replace(self._job, stages=stages))
-            if not path.exists():
-                return None
-            sketch: Sketch = pickle.loads(path.read_bytes())
-        return sketch if sketch.is_valid() else None
+        listener = Listener()
+        stages = (*DEFAULT_STAGES[:2], ("capture", send_sketch))
+        self._pool.run_once(dataclasses.replace(self._job, stages=stages), listener=listener)
+        sketch = listener.attachments.get(SKETCH)
+        return sketch if sketch and sketch.is_valid() else None

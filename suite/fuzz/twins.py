@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from etsuite.reports.results.record import short_op
+from etsuite.operator_facts import short_op
 from etsuite.sketch.graph import Constant, Ref, Sketch, Step, Values, is_channels_last, laid_out, names_in
 
 _USUAL_EPS, _OTHER_EPS = 1e-5, 2e-5

@@ -176,4 +176,3 @@ def _undo_rounding(node: fx.Node, inputs: list[Any], result: Any) -> Any:
 
 # Runs a quantized graph without rounding its activations. That is as near as it gets to a float model.
 UNROUNDED = Evaluator(adjust=_undo_rounding)
-Unrounded = UNROUNDED  # old name

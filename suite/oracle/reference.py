@@ -12,7 +12,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from etsuite.evaluator.core import Adjust
+from etsuite.evaluator.core import Adjust, fresh
 from etsuite.evaluator.nodes import is_float, op_name
 from etsuite.evaluator.replay import Outputs, Reader, Replay
 from etsuite.operator_facts import READS_ONLY_SHAPES, Fact, operator_named
@@ -20,7 +20,6 @@ from etsuite.oracle.floats import typical
 from etsuite.oracle.parts import is_joined, part_numbers
 from etsuite.oracle.rounding import FLOAT64, RoundingErrors, promote, random_signs, with_other_steps
 from etsuite.oracle.ties import selection_readers
-from etsuite.steps.eager import fresh
 
 _JITTER = 2.0**-30  # far above float64's noise, and too small to step over a discontinuity by chance
 _DRAWS = 3  # of random disturbances. A large case affords only one

@@ -23,7 +23,6 @@ from etsuite.oracle.floats import limit_for
 _RANDOM_DRAWS = 6  # of errors before steps, after one run with all errors up and one with all down
 
 Signs = Callable[[torch.Size], torch.Tensor]  # gives 1 or -1 for each element of a shape
-Adjusting = Evaluator  # old name
 
 
 def promote(value: Any) -> Any:

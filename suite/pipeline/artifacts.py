@@ -9,7 +9,8 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree as pytree
 
-from etsuite.flow.trial import NotMadeYet, Trial
+from etsuite.flow.definition import Trial
+from etsuite.flow.progress import NotMadeYet
 from etsuite.steps.running import DATA_FILE
 
 

@@ -7,9 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from etsuite.flow.definition import Stage
-from etsuite.flow.trial import Trial
-from etsuite.reports.results.record import short_op
+from etsuite.flow.definition import Stage, Trial
+from etsuite.operator_facts import short_op
 
 
 class CheckFailed(AssertionError):
@@ -22,8 +21,7 @@ def _require(holds: object, message: str) -> None:
 
 
 def _operators(trial: Trial) -> list[str]:
-    from etsuite.evaluator.nodes import nodes_of
-    from etsuite.evaluator.replay import op_name
+    from etsuite.evaluator.nodes import nodes_of, op_name
 
     modules: list[Any]
     if trial.lowering:

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Self
 
-from etsuite.flow.definition import Stage
+from etsuite.flow.definition import Stage, Trial
 from etsuite.flow.registry import suggest
-from etsuite.flow.trial import Trial
 from etsuite.pipeline.job import DEFAULT_STAGES, StageList
 from etsuite.reports.results.record import Result
 

@@ -63,7 +63,3 @@ def _telling(frames: Sequence[Frame]) -> int | None:
 def _pass_in(frame: FrameType) -> str:
     kind = type(frame.f_locals.get("self"))
     return kind.__name__ if _PASS_BASES.intersection(base.__name__ for base in kind.__mro__) else ""
-
-
-def is_etsuite_file(path: str) -> bool:
-    return package_path(path).startswith("etsuite/")

@@ -9,8 +9,8 @@ from typing import Any
 
 from etsuite.cases.case import Unavailable, case_seed
 from etsuite.cases.given import seed_everything
-from etsuite.flow.definition import Stage
-from etsuite.flow.trial import Stop, Trial
+from etsuite.flow.definition import Stage, Trial
+from etsuite.flow.progress import Stop
 from etsuite.pipeline import artifacts, evidence, reporting, stages
 from etsuite.pipeline.job import Job
 from etsuite.pipeline.own_code import SuiteError

@@ -5,7 +5,8 @@ from typing import Any
 
 from etsuite.cases.case import Case
 from etsuite.flow.definition import Stage, TestFlow
-from etsuite.reports.results.record import STAGES, Result, short_op
+from etsuite.operator_facts import short_op
+from etsuite.reports.results.record import STAGES, Result
 
 # A stage without a function is the flow's own.
 StageList = tuple[tuple[str, Stage | None], ...]

@@ -8,7 +8,7 @@ from executorch.exir import EdgeCompileConfig, to_edge
 from torch.export import ExportedProgram
 
 from etsuite.evaluator import nodes
-from etsuite.reports.results.record import short_op
+from etsuite.operator_facts import short_op
 
 
 def without_out_variant(error: Exception) -> list[str]:

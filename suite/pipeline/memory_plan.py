@@ -6,8 +6,7 @@ from typing import Any
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from etsuite.evaluator.nodes import nodes_of
-from etsuite.evaluator.replay import branch_of
+from etsuite.evaluator.nodes import branch_of, nodes_of
 
 
 def overwritten_result(module: fx.GraphModule) -> str:

@@ -11,8 +11,6 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from etsuite.evaluator.core import Evaluator
-from etsuite.evaluator.nodes import computing as computing  # old name
-from etsuite.evaluator.nodes import nodes_of as nodes_of  # old name
 from etsuite.evaluator.nodes import op_name
 from etsuite.operator_facts import BOOKKEEPING, short_op
 from etsuite.oracle.reference import Reference

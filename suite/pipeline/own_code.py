@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from etsuite.flow.trial import Stop
+from etsuite.flow.progress import Stop
 from etsuite.pipeline.root_cause import root_cause
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from etsuite.flow.trial import Trial
+from etsuite.flow.definition import Trial
 from etsuite.reports.results.record import QuantParams
 from etsuite.steps.integer_io import Formats, strip_conversions, to_floats, to_integers
 

@@ -3,7 +3,7 @@
 import hashlib
 
 from etsuite.evaluator import nodes
-from etsuite.flow.trial import Trial
+from etsuite.flow.definition import Trial
 from etsuite.oracle.finding import Finding
 from etsuite.oracle.judge import Judgement
 from etsuite.pipeline import operators

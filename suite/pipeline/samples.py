@@ -8,7 +8,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from etsuite.cases.case import Inputs
-from etsuite.evaluator.replay import fresh, with_same_strides
+from etsuite.evaluator.core import fresh
+from etsuite.evaluator.replay import with_same_strides
 from etsuite.steps.eager import call_model, split_arguments
 
 

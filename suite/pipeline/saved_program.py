@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 
 from etsuite.cases.case import Subject
 from etsuite.cases.given import given_subject
-from etsuite.evaluator.replay import input_nodes
+from etsuite.evaluator.nodes import input_nodes
 
 
 class _Positional(torch.nn.Module):

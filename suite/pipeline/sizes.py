@@ -11,7 +11,7 @@ from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 from torch.utils import _pytree as pytree
 
 from etsuite.cases.case import Inputs
-from etsuite.evaluator.replay import input_nodes
+from etsuite.evaluator.nodes import input_nodes
 from etsuite.steps.eager import split_arguments
 
 # The oracle keeps several float64 copies of everything. A size is too large to run only if it passes both limits.

@@ -21,11 +21,12 @@ from etsuite.cases.catalogue import cases_in
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import UsageError, suggest
 from etsuite.graphs.ids import GraphId, is_graph_id
+from etsuite.operator_facts import short_op
 from etsuite.plugin import planning, provenance
 from etsuite.plugin.arguments import OPINFO_PREFIX, narrowing_arguments, take_built_in
 from etsuite.plugin.execution import SLOT, Executor, Slot
 from etsuite.plugin.messages import Message, Plan, Refusal, Shared
-from etsuite.reports.results.record import Key, short_op
+from etsuite.reports.results.record import Key
 
 
 def item_name(case: Case, flow: TestFlow) -> str:

@@ -2,16 +2,15 @@
 
 import re
 import shlex
-import sysconfig
-from pathlib import Path
 
-from etsuite.pipeline.evidence import is_etsuite_file, package_path
+from etsuite.pipeline.frames import Owner, owner_of
 from etsuite.reports.results.record import FAILING, Result
 from etsuite.reports.results.text import clip, count, describe, printable
 
 _SHORT_FRAMES = 8
 _WRAPPER_WIDTH = 200
-_PLUMBING = ("torch/", "executorch/exir/pass_base.py", "executorch/exir/pass_manager.py")
+_ETSUITE = (Owner.SUITE, Owner.BUILT_IN_CASE)
+_PLUMBING = (*_ETSUITE, Owner.PYTHON, Owner.TORCH, Owner.SHARED)  # their frames lie between those of the backend
 _CAUSE = "\n\nThe above exception was the direct cause of the following exception:\n\n"
 _CONTEXT = "\n\nDuring handling of the above exception, another exception occurred:\n\n"
 _FRAME = re.compile(r'  File "(.*)", line \d+.*\n(?:(?:    |  \[Previous line).*\n)*')
@@ -42,8 +41,8 @@ def _traceback(result: Result, style: str) -> str:
     # Python prints the innermost exception first. One that was handled on the way is not the cause.
     innermost, *wrappers = [_split(part) for part in result.traceback.rpartition(_CONTEXT)[2].split(_CAUSE)]
     frames = innermost[0]
-    shown = [frame for frame in frames[:-1] if not is_etsuite_file(frame[1]) and not _is_plumbing(frame[1])]
-    shown = (shown + [frame for frame in frames[-1:] if not is_etsuite_file(frame[1])])[-_SHORT_FRAMES:]
+    shown = [frame for frame in frames[:-1] if owner_of(frame[1]) not in _PLUMBING]
+    shown = (shown + [frame for frame in frames[-1:] if owner_of(frame[1]) not in _ETSUITE])[-_SHORT_FRAMES:]
     lines = [_MARKERS.sub("", frame[0]) for frame in shown]
     if shown and len(shown) < len(frames):
         lines.insert(0, f"  ({count(len(frames) - len(shown), 'frame')} left out; --tb=long shows all)\n")
@@ -58,10 +57,3 @@ def _split(traceback: str) -> tuple[list[re.Match[str]], str]:
         frames.append(frame)
         position = frame.end()
     return frames, text[position if frames else 0 :].partition("\n")[0]
-
-
-def _is_plumbing(file: str) -> bool:
-    """Frames of torch, pass managers, Python's own library and generated code lie between those of the backend."""
-    if file.startswith("<") or package_path(file).startswith(_PLUMBING):
-        return True
-    return Path(file).is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in file

@@ -46,7 +46,8 @@ def findings(reduction: Reduction, script: Script, verification: Verification | 
 
 
 def render_report(reduction: Reduction, path: Path, script: Script, verification: Verification | None) -> str:
-    result, env, whole = reduction.result, reduction.flow.env(), reduction.original.message
+    result, flow = reduction.result, reduction.flow
+    env, whole = flow.env(), reduction.original.message
     nodes = [printable(line) for line in reduction.explanation.nodes] if reduction.explanation else []
     roles = dict.fromkeys(reduction.sketch.constants, "constant")
     tensors = [
@@ -56,7 +57,7 @@ def render_report(reduction: Reduction, path: Path, script: Script, verification
     facts = {
         "Failure": f"{verdict_at(result.verdict, result.stage)}: {first_line(result.message)}",
         "Worst element": result.worst,
-        "Likely at fault": whose_fault(result, quantized=reduction.flow.quantize),
+        "Likely at fault": whose_fault(result, quantized=flow.quantize, has_backend=flow.is_delegated or flow.quantize),
         "Delegated": ", ".join(result.delegated_ops),
         "Left to the CPU": ", ".join(result.cpu_ops),
         "Numbers from": "" if result.evidence == "none" else result.evidence,

@@ -12,9 +12,10 @@ from torch import fx
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.utils import _pytree as pytree
 
-from etsuite.evaluator.replay import fresh, with_same_strides
+from etsuite.evaluator.core import fresh
+from etsuite.evaluator.replay import with_same_strides
 from etsuite.explain.capture.source import describe_node
-from etsuite.flow.trial import Trial
+from etsuite.flow.definition import Trial
 from etsuite.pipeline.calls import as_one_call
 from etsuite.sketch.graph import Branch, Constant, Named, Ref, Sketch, Step, Values
 

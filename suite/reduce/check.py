@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from etsuite.evaluator.replay import is_float
-from etsuite.flow.trial import Trial
+from etsuite.evaluator.nodes import is_float
+from etsuite.flow.definition import Trial
 from etsuite.oracle.finding import rms
 from etsuite.oracle.floats import limit_for, roundings, typical
 from etsuite.oracle.judge import Oracle

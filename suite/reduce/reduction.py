@@ -19,7 +19,7 @@ from etsuite.reduce.script import Script, ScriptWriter
 from etsuite.reduce.search import NotFaithful, Search
 from etsuite.reports.results.record import FAILING, STAGES, Result
 from etsuite.reports.results.text import count, first_line, verdict_at
-from etsuite.reports.store.folder import writing
+from etsuite.reports.store.files import writing
 from etsuite.sketch.graph import GETITEM, Ref, Sketch, Step, Values
 from etsuite.sketch.render import build_subject
 from etsuite.workers.pool import Pool, Settings

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from etsuite.reduce import cuts, tensors
-from etsuite.reports.catalogue.causes import signature
 from etsuite.reports.results.record import Result
+from etsuite.reports.results.signatures import signature
 from etsuite.sketch.graph import Sketch
 
 _DAMAGED_HEAP = re.compile(r"free\(\)|malloc|corrupt")  # the C library says so only in its last words

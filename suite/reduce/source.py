@@ -244,6 +244,9 @@ def _definition(value: Any) -> _Definition:
         spots = [(line, start) for line, _, start, end in value.__code__.co_positions() if end]
         around = [n for n in nodes if isinstance(n, ast.Lambda) and all(_holds(n.body, spot) for spot in spots)]
         found: list[_Definition] = [node for node in around[::-1] if node.lineno == value.__code__.co_firstlineno]
+        if not spots:  # in Python 3.12, one that only returns a constant has no positions
+            constants = [repr(constant) for constant in value.__code__.co_consts]
+            found = [node for node in found if ast.unparse(node.body) == constants[-1]]  # type: ignore[arg-type]
     else:
         named = [n for n in nodes if isinstance(n, ast.FunctionDef | ast.ClassDef) and n.name == value.__name__]
         found = sorted((node for node in named if node.lineno > start), key=lambda node: node.lineno)

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from etsuite.reports.catalogue.causes import signature
 from etsuite.reports.results.record import Result
+from etsuite.reports.results.signatures import signature
 from etsuite.reports.results.text import printable_lines
 
 _WITHOUT_ETSUITE = "import runpy, sys; sys.modules['etsuite'] = None; runpy.run_path(sys.argv[1], run_name='__main__')"

@@ -10,7 +10,8 @@ from typing import Any, Literal
 import torch
 from torch.utils import _pytree as pytree
 
-from etsuite.evaluator.replay import fresh, with_same_strides
+from etsuite.evaluator.core import fresh
+from etsuite.evaluator.replay import with_same_strides
 
 GETITEM = "operator.getitem"
 Values = dict[str, Any]

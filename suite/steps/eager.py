@@ -5,15 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from etsuite.evaluator.core import fresh
+
 if TYPE_CHECKING:
     import torch
-
-
-def fresh(tree: Any) -> Any:
-    """A copy that a graph may mutate."""
-    import torch
-
-    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), tree)
 
 
 def split_arguments(sample: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

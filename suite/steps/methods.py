@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from etsuite.steps.eager import call_model, fresh, split_arguments
+from etsuite.evaluator.core import fresh
+from etsuite.steps.eager import call_model, split_arguments
 
 if TYPE_CHECKING:
     import torch

@@ -1,12 +1,11 @@
 """Running a program: on ExecuTorch's runtime, or as a graph in eager mode."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from etsuite.evaluator.core import Evaluator
-from etsuite.steps.eager import fresh
+from etsuite.evaluator.core import Evaluator, call_graph, fresh
 
 CallDelegate = Callable[[Any, Sequence[Any]], Sequence[Any]]
 # The methods that one sample calls, each with the number of the sample's inputs that it takes. None takes all.
@@ -37,27 +36,6 @@ def run_pte(
             row += method.execute(list(islice(inputs, count)))
         rows.append(row)
     return rows
-
-
-def call_graph(
-    program: Any, samples: Iterable[Sequence[Any]], run: Callable[..., Any], prepare: Callable[[Any], Any]
-) -> Iterator[tuple[list[Any], list[Any]]]:
-    """All that `run` returns for each flat sample, and that sample. `prepare` copies each weight and input first."""
-    import torch
-
-    inputs, outputs = program.graph_signature.input_specs, program.graph_signature.output_specs
-    stored = {**program.constants, **program.state_dict}
-    state = {spec.target: prepare(stored[spec.target]) for spec in inputs if spec.target in stored}
-    for sample in samples:
-        given = [prepare(value) for value in sample]
-        remaining = iter(given)
-        arguments = [next(remaining) if spec.kind.name == "USER_INPUT" else state[spec.target] for spec in inputs]
-        with torch.no_grad():
-            values = fresh(list(run(*arguments)))
-        for spec, value in zip(outputs, values, strict=True):
-            if spec.kind.name == "BUFFER_MUTATION":
-                state[spec.target] = value
-        yield values, given
 
 
 def run_graph(program: Any, samples: Iterable[Sequence[Any]], call_delegate: CallDelegate | None = None) -> list[Any]:

@@ -1,5 +1,3 @@
-import torch
-
 from etsuite import operator_facts
 from etsuite.evaluator.replay import Replay
 from etsuite.operator_facts import OPERATORS, Fact

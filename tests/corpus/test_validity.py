@@ -9,9 +9,10 @@ from torch.utils import _pytree as pytree
 
 from etsuite.cases.case import ZERO_OUTPUT, Case, case_seed
 from etsuite.flow.definition import TestFlow
+from etsuite.operator_facts import short_op
 from etsuite.pipeline.execute import execute
 from etsuite.pipeline.job import DEFAULT_STAGES, Job
-from etsuite.reports.results.record import Result, short_op
+from etsuite.reports.results.record import Result
 from etsuite.steps.eager import call_model
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from etsuite.evaluator.replay import op_name
+from etsuite.evaluator.nodes import op_name
 from etsuite.flows.arm import arm_flow, specs
 from etsuite.flows.arm.runner import ArmRunner
 from etsuite.pipeline.job import DEFAULT_STAGES

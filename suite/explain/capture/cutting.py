@@ -11,14 +11,15 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, OutputKind, OutputSpec, TensorArgument
 from torch.utils import _pytree as pytree
 
-from etsuite.evaluator.replay import Replay, input_nodes, producer
+from etsuite.evaluator.nodes import input_nodes, producer
+from etsuite.evaluator.replay import Replay
 from etsuite.explain.capture.listing import list_graph
 from etsuite.explain.capture.messages import CutPoint, CutPoints
 from etsuite.explain.capture.snapshot import Camera
 from etsuite.explain.capture.source import describe_node
 from etsuite.explain.dialect import Dialect
+from etsuite.flow.definition import Trial
 from etsuite.flow.products import Exported, Traits
-from etsuite.flow.trial import Trial
 from etsuite.oracle import qdq
 from etsuite.oracle.judge import QuantizedReference
 from etsuite.oracle.reference import Reference
@@ -119,7 +120,7 @@ def expect_from(trial: Trial, method: str, edge_program: ExportedProgram) -> Non
     samples = [quantized_io.quantize_inputs(trial, sample) for sample in trial.reference.samples]
     replay = Replay(program, trial.reference.written_inputs)
     # The float model has no value for a node of this graph. The graph without its rounding stands in for it.
-    native = [outputs.values for outputs in replay.run(samples, qdq.Unrounded)]
+    native = [outputs.values for outputs in replay.run(samples, qdq.UNROUNDED)]
     trial.reference = Reference(program, samples, native, replay.written)
     if trial.quantization:
         found = dataclasses.replace(trial.quantization, reference=QuantizedReference(replay, samples), integer_io=None)

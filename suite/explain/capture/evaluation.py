@@ -11,11 +11,10 @@ from torch import fx
 from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
-from etsuite.evaluator.core import Evaluator
+from etsuite.evaluator.core import Evaluator, fresh
 from etsuite.evaluator.nodes import op_name
 from etsuite.explain.capture.snapshot import PLACES, Snapshot
 from etsuite.explain.dialect import Dialect
-from etsuite.steps.eager import fresh
 
 
 class NodeFailed(Exception):

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from torch import fx
 
-from etsuite.evaluator.replay import op_name
+from etsuite.evaluator.nodes import op_name
 from etsuite.explain.capture import answers
 from etsuite.explain.capture.answers import Answer
 from etsuite.explain.capture.evaluation import Evaluation, NodeFailed

@@ -20,7 +20,8 @@ from etsuite.explain.capture.snapshot import Camera
 from etsuite.explain.capture.source import code_of, target_name
 from etsuite.explain.capture.subject import Subject
 from etsuite.explain.capture.walk import Walk
-from etsuite.flow.trial import Stop, Trial
+from etsuite.flow.definition import Trial
+from etsuite.flow.progress import Stop
 from etsuite.pipeline.calls import FORWARD
 from etsuite.pipeline.execute import stage_of
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx
 
-from etsuite.evaluator.replay import op_name
+from etsuite.evaluator.nodes import op_name
 from etsuite.explain.explanation import NodeInfo
 from etsuite.pipeline.frames import Owner, owner_of, package_path
 from etsuite.reports.results.record import Culprit

@@ -7,7 +7,7 @@ from etsuite.explain.capture.answers import Answer
 from etsuite.explain.capture.evaluation import Evaluation
 from etsuite.explain.capture.recorder import State, Step
 from etsuite.explain.dialect import Dialect
-from etsuite.flow.trial import Trial
+from etsuite.flow.definition import Trial
 from etsuite.oracle import qdq
 from etsuite.oracle.judge import Oracle
 from etsuite.pipeline import quantized_io

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from etsuite.evaluator.replay import op_name
+from etsuite.evaluator.nodes import op_name
 from etsuite.explain.capture import answers, differences
 from etsuite.explain.capture.answers import Answer
 from etsuite.explain.capture.evaluation import Evaluation, NodeFailed

@@ -15,7 +15,7 @@ from etsuite.flow.definition import Stage
 from etsuite.pipeline.job import Job
 
 if TYPE_CHECKING:
-    from etsuite.flow.trial import Trial
+    from etsuite.flow.definition import Trial
 
 _ATTACHMENT = "cpu.left"
 _MAX_REASONS, _MAX_OPS, _MAX_MODULES = 12, 8, 2

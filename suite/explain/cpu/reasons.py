@@ -28,9 +28,8 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 
-from etsuite.evaluator.replay import op_name
+from etsuite.evaluator.nodes import computing, nodes_of, op_name
 from etsuite.explain.layers.groups import module_of
-from etsuite.pipeline import operators
 
 _REASONS = "etsuite_cpu_reasons"  # in a node's metadata, which follows it into the lowered program
 _FRAMEWORK = ("torch.", "executorch.exir.", __name__)
@@ -63,7 +62,7 @@ class Reasons:
     def for_program(self, program: ExportedProgram) -> Iterator[dict[str, Any]]:
         """The fields of a `LeftOnCpu`, for each operator of the lowered program."""
         unseen = "A pass added it after partitioning." if self._partitioned else "No partitioner was seen to run."
-        for node in operators.computing(operators.nodes_of(program.graph, program.graph_module)):
+        for node in computing(nodes_of(program.graph, program.graph_module)):
             reasons = node.meta.get(_REASONS) or ((unseen, False),)
             yield {
                 "op": op_name(node),
@@ -91,7 +90,7 @@ class Reasons:
         module = result.tagged_exported_program.graph_module
         checked = {node.graph for node, heard in self._heard.items() if heard.accepted is not None}
         watched = checked or isinstance(partitioner, ConfigerationBasedPartitioner)
-        for node in operators.computing(operators.nodes_of(module.graph, module)):
+        for node in computing(nodes_of(module.graph, module)):
             if node.meta.get("delegation_tag") not in result.partition_tags:
                 whole = next((earlier[key] for key in _ancestors(node) if key in earlier), None)
                 passed_over = bool(watched) and node.graph is not module.graph and node.graph not in checked

@@ -3,9 +3,10 @@
 import msgspec
 
 from etsuite.explain.capture.messages import Evidence, Ignored, Visit
-from etsuite.explain.culprit.runs import WRONG_NUMBERS, FirstFailure, Runs, Watched, first_failure
+from etsuite.explain.culprit.runs import FirstFailure, Runs, Watched, first_failure
 from etsuite.explain.explanation import Explanation, Suspect, suspect
-from etsuite.reports.results.record import Culprit, short_op
+from etsuite.operator_facts import short_op
+from etsuite.reports.results.record import OUT_OF_BOUNDS, Culprit
 
 _NOT_ONLY_THE_VISITOR = "The fault is in this code, in a helper that it calls, or in the kernel that runs the node."
 
@@ -24,7 +25,7 @@ def from_nodes(runs: Runs, watched: Watched, evidence: Evidence) -> Explanation:
         return explanation
 
     point, shown = failure.point, failure.run.evidence or Evidence()
-    fails = "is wrong" if runs.plain.verdict in WRONG_NUMBERS else "fails"
+    fails = "is wrong" if runs.plain.verdict in OUT_OF_BOUNDS else "fails"
     sentence = f"{all_right}. The program {fails} when it ends at this node"
     if point.inputs:
         sentence += ", and works when it ends at the node's inputs" if failure.inputs_work else ", or perhaps before it"
@@ -32,7 +33,7 @@ def from_nodes(runs: Runs, watched: Watched, evidence: Evidence) -> Explanation:
         # What a delegate or a pass of the flow hands to the kernel may be at fault, and so may what a kernel refuses.
         alone = failure.inputs_work and not shown.visits and not evidence.own_passes
         is_operator = point.node.op.count(".") == 2
-        confirmed = alone and is_operator and graphs_right and runs.plain.verdict in WRONG_NUMBERS
+        confirmed = alone and is_operator and graphs_right and runs.plain.verdict in OUT_OF_BOUNDS
         sentence = f"{'Confirmed' if confirmed else 'Suspected'}: {sentence}. The node runs on the CPU."
         kernel = Culprit(f"the CPU kernel of {point.node.op}", "", 0, confirmed)  # its source is not installed
         explanation = Explanation(culprit=kernel, sentence=sentence, node=point.node, nodes=[point.line])

@@ -7,8 +7,9 @@ So a pass is confirmed only if its own graph is wrong in eager, and holds nothin
 import msgspec
 
 from etsuite.explain.capture.messages import Change, Evidence
-from etsuite.explain.culprit.runs import WRONG_NUMBERS, Probe, Runs
+from etsuite.explain.culprit.runs import Probe, Runs
 from etsuite.explain.explanation import Explanation, suspect
+from etsuite.reports.results.record import OUT_OF_BOUNDS
 from etsuite.reports.results.text import some
 
 _MAX_SKIPS = 4
@@ -40,7 +41,7 @@ def from_graphs(runs: Runs, evidence: Evidence) -> Explanation | None:
         still_used = {visit.code for visit in evidence.visits} <= {visit.code for visit in without.visits}
         confirmed = still_used and not others and not first.unexplained
         explanation = explanation_of(first, f"{sentence}, and without it the case passes.", confirmed)
-    elif runs.plain.verdict in WRONG_NUMBERS:
+    elif runs.plain.verdict in OUT_OF_BOUNDS:
         explanation = explanation_of(first, f"{sentence}, but that is not yet {whose} answer.")
     else:
         explanation = explanation_of(first, f"{sentence}.")

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from etsuite.flow.registry import UsageError
-from etsuite.reports.store.folder import writing
+from etsuite.reports.store.files import writing
 
 _INDEX = ".etsuite-dump"
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from etsuite.explain.capture.messages import Evidence, Place
 from etsuite.explain.culprit import blame_node, blame_pass
-from etsuite.explain.culprit.runs import WRONG_NUMBERS, Probe, Runs, Watched
+from etsuite.explain.culprit.runs import Probe, Runs, Watched
 from etsuite.explain.explanation import Explanation, suspect
 from etsuite.pipeline.job import Job
-from etsuite.reports.results.record import Culprit, Result
+from etsuite.reports.results.record import OUT_OF_BOUNDS, Culprit, Result
 from etsuite.workers.pool import Pool
 
 _BEFORE_RUNNING = ("quantize", "export", "lower", "serialize")
@@ -35,7 +35,7 @@ def find_culprit(
         return Explanation(sentence="etsuite's own code failed, and no backend is to blame. Please report it.")
     watchable = result.stage in (*_BEFORE_RUNNING, "run", "compare")
     named_by_runner = result.stage in ("run", "compare") and result.at_fault == "backend" and result.culprit
-    if result.verdict not in (*WRONG_NUMBERS, "error", "crash", "timeout") or not watchable or named_by_runner:
+    if result.verdict not in (*OUT_OF_BOUNDS, "error", "crash", "timeout") or not watchable or named_by_runner:
         if dump and watchable:
             progress("lowering it again, to write its graphs")
             runs.run(Probe("serialize", dump=True))

@@ -21,10 +21,10 @@ from etsuite.explain.capture.messages import (
     Request,
     Visit,
 )
-from etsuite.flow.definition import Stage
-from etsuite.flow.trial import Stop, Trial
+from etsuite.flow.definition import Stage, Trial
+from etsuite.flow.progress import Stop
 from etsuite.pipeline.job import Job, Listener
-from etsuite.reports.results.record import STAGES, Result
+from etsuite.reports.results.record import OUT_OF_BOUNDS, STAGES, Result
 from etsuite.workers.pool import Pool
 
 if TYPE_CHECKING:
@@ -109,8 +109,7 @@ class Runs:
         return Watched(result, heard.get(EVIDENCE), heard.get(CUT_POINTS), heard.get(PLACE))
 
 
-WRONG_NUMBERS = ("mismatch", "imprecise")
-_RAN = ("pass", "fallback", "quant_loss", "invalid", *WRONG_NUMBERS)
+_RAN = ("pass", "fallback", "quant_loss", "invalid", *OUT_OF_BOUNDS)
 _MAX_CUTS, _MAX_CUTS_THAT_MAY_HANG = 14, 4
 
 
@@ -124,8 +123,8 @@ class FirstFailure:
 
 def fails_alike(result: Result, plain: Result) -> bool | None:
     """None if it failed in another way, which says nothing."""
-    if plain.verdict in WRONG_NUMBERS:
-        return result.verdict in WRONG_NUMBERS if result.verdict in _RAN and result.stage == "compare" else None
+    if plain.verdict in OUT_OF_BOUNDS:
+        return result.verdict in OUT_OF_BOUNDS if result.verdict in _RAN and result.stage == "compare" else None
     if (result.verdict, result.stage) == (plain.verdict, plain.stage):
         return True
     return False if result.stage == "compare" or result.verdict == "lowered" else None

@@ -13,10 +13,9 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from etsuite.evaluator.core import Evaluator, fetch_attribute
+from etsuite.evaluator.core import Evaluator, fetch_attribute, fresh
 from etsuite.evaluator.nodes import arguments_of
 from etsuite.oracle import qdq
-from etsuite.steps.eager import fresh
 
 ANNOTATION = "quantization_annotation"
 

@@ -12,10 +12,11 @@ import msgspec
 from etsuite.explain.layers.report import FloatLayers, Layer, LayerReport, Range, quantizer_with, render
 from etsuite.flow.definition import Stage
 from etsuite.pipeline.job import Job, Listener, StageList
+from etsuite.reports.results.record import OUT_OF_BOUNDS
 from etsuite.workers.pool import Pool
 
 if TYPE_CHECKING:
-    from etsuite.flow.trial import Trial
+    from etsuite.flow.definition import Trial
 
 __all__ = ["TARGET_DB", "FloatLayers", "Layer", "LayerReport", "Range", "explain_layers", "render"]
 
@@ -76,7 +77,7 @@ def _first_that_holds(
             checked = msgspec.structs.replace(check(proposal), fell_short=dict(fell_short))
             snr = checked.graph_snr_db if checked.verdict == "lowered" else checked.snr_db
             # More layers in float would only hide a fault of the backend.
-            if snr is None or snr >= target_db or checked.verdict in ("mismatch", "imprecise"):
+            if snr is None or snr >= target_db or checked.verdict in OUT_OF_BOUNDS:
                 break
             fell_short[len(proposal.layers)], loss = snr, proposal.estimated_db - snr
     return checked

@@ -9,12 +9,13 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from etsuite.evaluator.replay import fresh, is_float
+from etsuite.evaluator.core import fresh
+from etsuite.evaluator.nodes import is_float
 from etsuite.explain.layers.graph import SwitchableGraph
 from etsuite.explain.layers.groups import Group, constants_of, find_layers, names_before_converting, names_for
 from etsuite.explain.layers.report import FloatLayers, Layer, LayerReport, Range, write_setup
 from etsuite.explain.layers.search import larger_sets, smallest_set
-from etsuite.flow.trial import Trial
+from etsuite.flow.definition import Trial
 from etsuite.oracle import qdq
 from etsuite.oracle.finding import EXACT_DB, pooled, snr_db
 

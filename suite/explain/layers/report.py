@@ -8,7 +8,8 @@ from typing import Any, Literal
 import msgspec
 from tabulate import tabulate
 
-from etsuite.reports.results.record import Verdict, short_op
+from etsuite.operator_facts import short_op
+from etsuite.reports.results.record import Verdict
 
 _ROWS = 8
 

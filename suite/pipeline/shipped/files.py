@@ -4,7 +4,7 @@ import struct
 from collections.abc import Mapping
 from pathlib import Path
 
-from etsuite.flow.trial import Stop
+from etsuite.flow.progress import Stop
 
 _KINDS = {".pte": b"ET", ".ptd": b"FT"}  # how the identifier of each flatbuffer starts
 _HEADER = struct.Struct("<4x4s4sI4Q")

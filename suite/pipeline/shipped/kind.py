@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from etsuite.cases.case import Case
-from etsuite.flow.definition import DelegateFacts, TestFlow
-from etsuite.flow.trial import Trial
+from etsuite.flow.definition import DelegateFacts, TestFlow, Trial
 from etsuite.pipeline.execute import execute
 from etsuite.pipeline.job import DEFAULT_STAGES, Job
 from etsuite.pipeline.probes import PROBES
@@ -39,7 +38,8 @@ def find_sample(trial: Trial, name: str) -> Sample:
         if sample.backends & backends:
             return sample
         if made and not backends:
-            raise refusal(f"{name} has no delegate, and {flow.name} delegates to {_listed(made)}. Try --flow portable")
+            fix = "To fix: choose a flow that delegates nothing"
+            raise refusal(f"{name} has no delegate, and {flow.name} delegates to {_listed(made)}. {fix}")
     if not backends:
         return Sample([], None)
     own = f"delegates to {_listed(made)}" if made else "delegates nothing"

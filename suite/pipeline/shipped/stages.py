@@ -14,10 +14,11 @@ from typing import Any
 import torch
 
 from etsuite.evaluator.nodes import BOOKKEEPING
+from etsuite.flow.definition import Trial
 from etsuite.flow.products import Lowering, Serialized, Split
+from etsuite.flow.progress import Stop
 from etsuite.flow.runners import NEEDS_LOWERED_GRAPH
 from etsuite.flow.steps import arguments_of
-from etsuite.flow.trial import Stop, Trial
 from etsuite.oracle.judge import QuantizedReference
 from etsuite.oracle.loss_only import LossOracle
 from etsuite.pipeline import calls, reporting, stages

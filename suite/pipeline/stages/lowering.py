@@ -8,8 +8,9 @@ from executorch.exir.error import InternalError
 from executorch.runtime import Runtime
 
 from etsuite.evaluator import nodes
+from etsuite.flow.definition import Trial
 from etsuite.flow.products import Lowering, Serialized
-from etsuite.flow.trial import Stop, Trial
+from etsuite.flow.progress import Stop
 from etsuite.pipeline import kernels, memory_plan, reporting
 from etsuite.pipeline.own_code import own_code
 from etsuite.pipeline.stages.preparing import export_model

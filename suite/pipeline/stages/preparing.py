@@ -12,14 +12,15 @@ from torch.utils import _pytree as pytree
 from etsuite.cases.case import Inputs, Subject
 from etsuite.evaluator import nodes
 from etsuite.evaluator.replay import with_same_strides
+from etsuite.flow.definition import Trial
 from etsuite.flow.products import Exported, MethodCall, Traits
-from etsuite.flow.trial import Stop, Trial
+from etsuite.flow.progress import Stop
+from etsuite.operator_facts import short_op
 from etsuite.oracle import qdq
 from etsuite.oracle.reference import Reference
 from etsuite.pipeline import calls, faithfulness, operators, reporting, samples, sizes
 from etsuite.pipeline.own_code import own_code
 from etsuite.pipeline.root_cause import root_cause
-from etsuite.reports.results.record import short_op
 from etsuite.steps.lowering import export_program
 
 _STATEFUL_CALLS = 3

@@ -5,9 +5,11 @@ from functools import partial
 import torch
 
 from etsuite.evaluator import nodes
-from etsuite.evaluator.replay import Replay, input_nodes, is_float, with_same_strides
+from etsuite.evaluator.nodes import input_nodes, is_float
+from etsuite.evaluator.replay import Replay, with_same_strides
+from etsuite.flow.definition import Trial
 from etsuite.flow.products import Exported, Quantization
-from etsuite.flow.trial import Stop, Trial
+from etsuite.flow.progress import Stop
 from etsuite.oracle import qdq
 from etsuite.oracle.judge import Oracle, QuantizedReference
 from etsuite.oracle.reference import Reference

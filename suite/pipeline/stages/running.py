@@ -4,10 +4,10 @@ import dataclasses
 
 from etsuite.cases.case import ZERO_OUTPUT
 from etsuite.evaluator.replay import with_same_strides
-from etsuite.flow.definition import Runner
+from etsuite.flow.definition import Runner, Trial
 from etsuite.flow.products import Comparison, Execution
+from etsuite.flow.progress import Stop
 from etsuite.flow.runners import HostRuntime, run_on
-from etsuite.flow.trial import Stop, Trial
 from etsuite.oracle.finding import Finding
 from etsuite.oracle.judge import Oracle
 from etsuite.pipeline import quantized_io, reporting, sizes

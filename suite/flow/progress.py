@@ -1,13 +1,12 @@
-"""One case on its way through one flow."""
+"""What the stages have made of one case so far, and how a stage ends the case."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from etsuite.flow.products import Comparison, Execution, Exported, Lowering, Quantization, Serialized, Split, Traits
+from etsuite.flow.products import Comparison, Execution, Exported, Lowering, Quantization, Serialized, Traits
 from etsuite.reports.results.record import AtFault, Culprit, Result, Verdict
 
 if TYPE_CHECKING:
@@ -16,7 +15,6 @@ if TYPE_CHECKING:
 
     from etsuite.cases.case import Case, Subject
     from etsuite.evaluator.replay import Replay
-    from etsuite.flow.definition import Runner, TestFlow
     from etsuite.oracle.judge import QuantizedReference
     from etsuite.oracle.reference import Reference
 
@@ -57,20 +55,21 @@ class _MadeBy(Generic[_T]):
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, trial: Trial | None, owner: type) -> _T:
+    def __get__(self, trial: Progress | None, owner: type) -> _T:
         if trial is None:
             return self  # type: ignore[return-value]
         if self._name not in vars(trial):
             raise NotMadeYet(self._name, self._stage)
         return vars(trial)[self._name]
 
-    def __set__(self, trial: Trial, value: _T) -> None:
+    def __set__(self, trial: Progress, value: _T) -> None:
         vars(trial)[self._name] = value
 
 
-class Trial:
-    """It holds the product of each stage that has run. The properties read and set the main part of a product.
+class Progress:
+    """The product of each stage that has run. The properties read and set the main part of a product.
 
+    This is the part of a `Trial` that does not depend on its flow, and all that the built-in runners need of it.
     `result` is the report so far. A stage may add to its `metrics` and `unchecked`; the rest follows from the products.
     """
 
@@ -85,27 +84,12 @@ class Trial:
     execution: Execution | None = None  # run
     comparison: Comparison | None = None  # compare
 
-    def __init__(
-        self,
-        case: Case,
-        flow: TestFlow,
-        result: Result,
-        workdir: Path,
-        *,
-        attach: Callable[[str, Any], None] = lambda name, value: None,
-        read_log: Callable[[], str] = str,
-    ) -> None:
-        self.case, self.flow, self.result = case, flow, result
-        self.time_limit = flow.timeout  # seconds for the whole case, after which its worker is killed
-        self.traits = Traits(about=tuple(result.about), tags=case.tags)
+    def __init__(self, case: Case, result: Result, workdir: Path) -> None:
+        self.case = case
+        self.result = result
         self.workdir = workdir  # empty at the start of the case, and removed after it
-        self.attach = attach  # sends a named value to whoever runs the job, at once, so that it outlives a crash
-        self.read_log = read_log  # all that the worker has printed for this case, native code included
+        self.traits = Traits(about=tuple(result.about), tags=case.tags)
         self.quantized_methods = {}
-        self.extras: dict[str, Any] = {}  # for a flow's own stages and runner
-
-    def __repr__(self) -> str:
-        return f"<Trial of {self.case.id} on {self.flow.name}, at {self.result.stage or 'its start'}>"
 
     @property
     def mutated_buffers(self) -> tuple[str, ...]:
@@ -186,20 +170,6 @@ class Trial:
         return self.lowering.delegates if self.lowering else []
 
     @property
-    def split(self) -> Split:
-        lowering = self.require_lowering("split")
-        if lowering.split:
-            return lowering.split
-        if not self.flow.is_delegated:
-            return Split(lowering.on_cpu, [], acted=True)
-        return Split(lowering.delegated, lowering.on_cpu, acted=bool(lowering.delegated))
-
-    @property
-    def backend_acted(self) -> bool:
-        """The backend took some real work, or the flow delegates nothing by design."""
-        return self.split.acted if self.lowering else not self.flow.is_delegated
-
-    @property
     def pte(self) -> bytes | None:
         return self.serialized.pte if self.serialized else None
 
@@ -218,11 +188,6 @@ class Trial:
     def note_execution(self, **fields: Any) -> None:
         """Set these fields of `execution`."""
         self.execution = dataclasses.replace(self.execution or Execution(self.result.evidence, []), **fields)
-
-    def note_runner(self, runner: Runner) -> None:
-        """Say what executes the program. A runner that hands it to another one calls this again."""
-        name = getattr(runner, "name", type(runner).__name__)
-        self.note_execution(evidence=runner.evidence, runner=name, followed_plan=runner.evidence != "reference")
 
     @property
     def compared(self) -> bool:
