@@ -133,6 +133,39 @@ def test_a_memory_plan_is_not_blamed_on_the_kernel_that_reads_it(explain):
     assert ("aten.add" in owner, "aten.mul" in writer, "aten.sub" in reader) == (True, True, True)
 
 
+def test_the_line_that_gives_shared_state_to_a_delegate_is_named(explain):
+    _, explanation = explain("xnnpack", "methods[state_only_read]")
+    assert named(explanation) == ("ConfigerationBasedPartitioner.partition", False)
+    assert "delegation_tag" in line_of(explanation.culprit)
+    assert "gives the buffer keys to a delegate" in explanation.sentence
+
+
+class StoresFlipped(nn.Module):
+    """Both methods call their input `x`, and only the second shows what the first got wrong."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("held", torch.zeros(2, 3, 4, 5))
+
+    def store(self, x):
+        self.held.copy_(x.exp().flip(2).contiguous() + torch.full((5,), 2.0))
+        return x.sum()
+
+    def recall(self, x):
+        return self.held * x
+
+
+def test_a_kernel_that_spoils_the_state_is_found_in_the_method_that_writes_it(explain):
+    def build():
+        x = torch.randn(2, 3, 4, 5)
+        samples = [(x.to(memory_format=torch.channels_last),), (x,)]
+        return Subject(StoresFlipped(), samples, methods=["store", "recall"])
+
+    result, explanation = explain("portable", Case("stores", build))
+    assert result.message.endswith("in call 2 (recall)")
+    assert named(explanation) == ("the CPU kernel of aten.flip.default", True)
+
+
 class Flips(nn.Module):
     def forward(self, x):
         y = x.tanh().exp()

@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -92,3 +93,17 @@ def test_external_weights_are_outside_the_program(run, registry, command):
     result = run(flow, "linear")
     assert result.verdict == "pass", result.message
     assert result.pte_bytes < 64 * 16 * 4
+
+
+def test_a_runner_needs_only_a_step(run, registry):
+    def step(pte, samples, calls):
+        from etsuite.steps.running import run_pte
+
+        return run_pte(pte, samples, calls=calls)
+
+    runner = SimpleNamespace(evidence="device", unavailable=lambda trial: None, step=step)
+    flow = dataclasses.replace(registry.flows["xnnpack"], runner=runner, several_methods=True)
+    result = run(flow, calling.encoder_decoder.build)
+    assert (result.verdict, result.evidence) == ("pass", "device"), result.message
+    with pytest.raises(TypeError, match="needs a step or a run method"):
+        dataclasses.replace(flow, runner=SimpleNamespace(evidence="device"))

@@ -17,6 +17,8 @@ pytestmark = pytest.mark.skipif(importlib.metadata.version("executorch") != "1.6
 FAULTS = [
     ("xnnpack", "written_input[addmm_alpha]", "in_model_order("),
     ("xnnpack", "transposed_input[linear]", "torch.empty_strided("),
+    ("xnnpack", "methods[state_only_read]", "def look_up(self"),
+    ("xnnpack_static_int8", "methods[state_only_read]", "observe_method("),
     ("xnnpack_static_int8", "folded_norm[conv2d]", "before_rounding("),
     ("xnnpack_static_int8", "joined_head[boxes_and_scores]", "check_loss("),
     ("xnnpack_static_int8_quantized_io", "several_conds[both_needed]", "strip_conversions("),
