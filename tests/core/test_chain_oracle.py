@@ -82,13 +82,12 @@ def test_a_clamp_that_the_backend_fuses_before_it_rounds_is_no_failure(run_case,
     assert result.verdict == "pass", result.message
 
 
-def test_a_script_fails_on_errors_of_one_step_that_cancel_in_the_mean(tmp_path):
+def test_a_script_fails_on_errors_of_one_step_that_cancel_in_the_mean():
     wrong = GRAPH + STEP * (1 - 2.0 * FIRST_HALF)
     finding = judge_chain([wrong], [GRAPH], [], 8, STEP)
     saved = {"actual": [[wrong]], "expected": [[GRAPH]], "bits": [8], "steps": [STEP], "roundings": [4]}
-    torch.save(saved, tmp_path / "outputs")
     result = Result(case="c", flow="f", verdict=finding.verdict, stage="compare", bound_ratio=finding.ratio)
-    exec(check_source(tmp_path / "outputs", result), script := {})
+    exec(check_source(saved, result), script := {})
     script["check"]([GRAPH + STEP * one_element(7, 1)], [GRAPH])
     with pytest.raises(AssertionError, match="RMS error"):
         script["check"]([wrong], [GRAPH])
