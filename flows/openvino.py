@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import re
 from collections.abc import Sequence
 from functools import cache, partial
@@ -14,7 +15,9 @@ from etsuite.flows._common import NO_TELEMETRY, install_extra, shipped_expectati
 from etsuite.steps.delegate_models import Delegate
 from etsuite.steps.quantizing import quantize_module
 
-_QUANTIZED = re.compile(rb'type="FakeQuantize"|precision="[IU][48]"')
+# Elsewhere an 8-bit tensor may be a boolean mask, or the model's own integers.
+_WITH_WEIGHTS = {"Convolution", "Deconvolution", "FullyConnected", "MatMul"}
+_QUANTIZED_TYPES = {"i8", "u8", "i4", "u4"}
 
 
 def _partitioner() -> Any:
@@ -47,8 +50,20 @@ def _vnni() -> str:
 
 
 def _read_delegates(delegates: Sequence[Delegate]) -> DelegateFacts:
-    """A compiled model holds its graph as XML, where a quantized tensor has an 8-bit type."""
-    return DelegateFacts(is_quantized=any(_QUANTIZED.search(delegate.processed_bytes) for delegate in delegates))
+    return DelegateFacts(is_quantized=any(_is_quantized(delegate.processed_bytes) for delegate in delegates))
+
+
+def _is_quantized(compiled: bytes) -> bool:
+    """Return whether a compiled model quantizes, or has a layer on integers. Only OpenVINO can read its graph."""
+    import openvino
+
+    model = openvino.Core().import_model(io.BytesIO(compiled), "CPU").get_runtime_model()
+    for layer in model.get_ops():
+        kind = layer.get_rt_info()["layerType"].astype(str)
+        types = {port.get_element_type().get_type_name() for port in layer.inputs()}
+        if kind == "FakeQuantize" or (kind in _WITH_WEIGHTS and types & _QUANTIZED_TYPES):
+            return True
+    return False
 
 
 def openvino_flow(name: str, *, quantize: bool = False, reduce_range: bool = False, **options: Any) -> TestFlow:

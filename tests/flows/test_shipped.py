@@ -25,6 +25,12 @@ def linear(gain=1.0):
     return module[0], inputs
 
 
+def few_inputs():
+    """Its sums are too short to saturate, on any processor."""
+    torch.manual_seed(1)
+    return torch.nn.Linear(1, 16), (torch.randn(8, 1),)
+
+
 @pytest.fixture(scope="module")
 def built(run, tmp_path_factory):
     """Returns the .pte that a flow makes of a model, in a folder of its own."""
@@ -53,6 +59,14 @@ def test_it_is_described_run_and_judged(run, built):
     assert (result.verdict, result.backends, result.pte_bytes) == ("pass", ["XnnpackBackend"], pte.stat().st_size)
     assert result.cpu_ops and not result.unchecked
     assert run("xnnpack", lambda: model(bias=0.1), stages=shipped_stages(pte)).verdict == "mismatch"
+
+
+def test_a_file_for_openvino_is_known_as_float_or_quantized(run, built):
+    for flow, other in [("openvino", "openvino_int8"), ("openvino_int8", "openvino")]:
+        stages = shipped_stages(built(flow, few_inputs))
+        own = run(flow, few_inputs, stages=stages)
+        assert own.verdict == "pass", own.message
+        assert run(other, few_inputs, stages=stages).verdict == "invalid"
 
 
 def test_without_the_quantized_graph_it_says_which_question_was_not_asked(run, built):
