@@ -113,6 +113,7 @@ class _StageRunner:
     """The backend's own way to run: a simulator or device behind `Serialize`, else a model of it in eager."""
 
     stage: Any
+    name = "the stage of ExecuTorch's tester"
 
     @property
     def evidence(self) -> Evidence:
@@ -129,7 +130,7 @@ class _StageRunner:
         except FileNotFoundError as error:
             if "arm_executor_runner" not in str(error):
                 raise
-            trial.result.evidence = "none"
+            trial.note_execution(evidence="none", runner="")
             raise Stop("lowered", "ExecuTorch's Arm test runner is not built") from error
         if self.evidence == "reference":
             trial.result.eager_ops = list(count(trial.require_lowering().on_cpu))

@@ -52,7 +52,7 @@ class _TesterRunner:
 
     def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
         runner = trial.extras["harness"].runner()
-        trial.result.evidence = runner.evidence
+        trial.note_runner(runner)
         return run_on(runner, trial, samples)
 
 

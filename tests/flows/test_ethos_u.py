@@ -48,11 +48,16 @@ def test_a_blob_that_lacks_an_output_of_its_graph_confirms_vela(run, flow):
 
 
 @pytest.mark.parametrize(
-    "flow", ["arm_ethos_u55+macs=32", "arm_ethos_u55_a16w8+memory_mode=Sram_Only", "arm_ethos_u65+macs=512"]
+    ("flow", "last"),
+    [
+        ("arm_ethos_u55+macs=32", nn.ReLU),  # there Vela gets a fused table wrong, which the last test shows
+        ("arm_ethos_u55_a16w8+memory_mode=Sram_Only", nn.Tanh),
+        ("arm_ethos_u65+macs=512", nn.Tanh),
+    ],
 )
-def test_other_npus_and_widths_equal_the_reference_model(run, flow):
+def test_other_npus_and_widths_equal_the_reference_model(run, flow, last):
     def build():
-        layers = nn.Conv2d(5, 19, 3, padding=1), nn.Conv2d(19, 19, 3, 2, groups=19), nn.AvgPool2d(2), nn.Tanh()
+        layers = nn.Conv2d(5, 19, 3, padding=1), nn.Conv2d(19, 19, 3, 2, groups=19), nn.AvgPool2d(2), last()
         return nn.Sequential(*layers), (torch.randn(1, 5, 9, 9),)
 
     result = run(flow, build)
@@ -118,3 +123,11 @@ def test_a_blob_must_fit_its_delegate(arguments, message):
     blob = Blob(Target("u55", 128), b"", b"", 8, [port], [port])
     with pytest.raises(IllegalProgram, match=message):
         check_fit(blob, [torch.zeros(size, dtype=dtype) for size, dtype in arguments])
+
+
+def test_vela_loads_a_fused_table_past_the_memory_of_a_small_npu(run):
+    result = run(
+        "arm_ethos_u55+macs=32", lambda: (nn.Sequential(nn.AvgPool2d(2), nn.Tanh()), (torch.randn(1, 5, 8, 8),))
+    )
+    assert (result.verdict, result.culprit.name) == ("error", "Vela")
+    assert "writes bytes 2,048 to 2,303 of the on-chip tables" in result.message
