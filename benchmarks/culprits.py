@@ -13,7 +13,7 @@ from slips import copy_of_executorch, replaced
 
 from etsuite.cases.catalogue import built_in_cases
 from etsuite.explain.culprit.find import find_culprit
-from etsuite.explain.explanation import place, render
+from etsuite.explain.explanation import heading, place, render
 from etsuite.flow.registry import Registry
 from etsuite.pipeline.job import Job
 from etsuite.reports.results.record import FAILING
@@ -117,7 +117,7 @@ def main(wanted):
             if hit:
                 print(f"{'':10} {'confirmed' if is_confirmed else 'suspected'}: {place(culprit)}", flush=True)
             else:
-                print(render(result, explanation), flush=True)
+                print(heading(result), render(result, explanation), sep="\n", flush=True)
     print(f"\n{named} of {len(slips)} named. {confirmed} confirmed, {wrongly_confirmed} of them wrongly.")
     return int(named < 0.85 * len(slips) or wrongly_confirmed > 0)
 

@@ -11,7 +11,6 @@ from etsuite.cases.case import Case, Inputs, Subject
 from etsuite.models._initialise import initialise
 from etsuite.models._liveness import check_alive
 
-LARGE_MODEL_TIMEOUT = 1200.0
 _FITTING_BATCH = 4
 
 
@@ -49,13 +48,7 @@ class Architecture:
 
     def __iter__(self) -> Iterator[Case]:
         for shapes, build, tags in [("static", self._static, ()), ("dynamic", self._dynamic, ("dynamic",))]:
-            yield Case(
-                f"{self.name}[{shapes}]",
-                build,
-                tags=frozenset({"model", *tags}),
-                smoke=False,
-                timeout=LARGE_MODEL_TIMEOUT,
-            )
+            yield Case(f"{self.name}[{shapes}]", build, tags=frozenset({"model", *tags}), smoke=False)
 
     def _static(self) -> Subject:
         low = {name: span.low for name, span in self.spans.items()}

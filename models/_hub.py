@@ -3,6 +3,9 @@
 from etsuite.cases.case import Unavailable
 from etsuite.models._packages import require
 
+WEIGHTS = ["config.json", "model.safetensors"]
+TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+
 
 def download(repository: str, files: list[str]) -> str:
     """The folder that holds these files of a model, from the local cache if the hub is out of reach."""

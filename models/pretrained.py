@@ -1,24 +1,21 @@
-"""Trained models from the Hugging Face hub, calibrated and scored on real photographs and text."""
+"""Trained models from the Hugging Face hub, calibrated and scored on photographs, text and sounds."""
 
 import torch
 from torch import nn
 
 from etsuite.cases.case import Case, Inputs, Subject
-from etsuite.models._architecture import LARGE_MODEL_TIMEOUT
-from etsuite.models._built_in_data import photographs, sentences
-from etsuite.models._hub import download
+from etsuite.models._built_in_data import SAMPLE_RATE, photographs, sentences, voices
+from etsuite.models._hub import TOKENIZER, WEIGHTS, download
 from etsuite.models._own_data import CALIBRATION, EVALUATION, own_images, own_texts, read_image
 from etsuite.models._packages import require
 from etsuite.models._scores import BETTER, embedding_cosine, top1_agreement
 
-_WEIGHTS = ["config.json", "model.safetensors"]
-_TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 _TOKENS = 32
 _TAGS = frozenset({"model", "pretrained"})
 
 
 def _resnet18() -> Subject:
-    folder = download("timm/resnet18.a1_in1k", _WEIGHTS)
+    folder = download("timm/resnet18.a1_in1k", WEIGHTS)
     timm = require("timm")
     model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     preprocess = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
@@ -43,7 +40,7 @@ class SentenceEmbedder(nn.Module):
 
 
 def _minilm() -> Subject:
-    folder = download("sentence-transformers/all-MiniLM-L6-v2", _WEIGHTS + _TOKENIZER)
+    folder = download("sentence-transformers/all-MiniLM-L6-v2", WEIGHTS + TOKENIZER)
     transformers = require("transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = SentenceEmbedder(transformers.AutoModel.from_pretrained(folder, add_pooling_layer=False)).eval()
@@ -58,5 +55,19 @@ def _minilm() -> Subject:
     return Subject(model, inputs(EVALUATION), calibration=inputs(CALIBRATION), score=embedding_cosine, better=BETTER)
 
 
-resnet18 = Case("resnet18_pretrained[static]", _resnet18, tags=_TAGS, smoke=False, timeout=LARGE_MODEL_TIMEOUT)
-minilm = Case("minilm_pretrained[static]", _minilm, tags=_TAGS, smoke=False, timeout=LARGE_MODEL_TIMEOUT)
+def _whisper_encoder() -> Subject:
+    folder = download("openai/whisper-tiny", [*WEIGHTS, "preprocessor_config.json"])
+    transformers = require("transformers")
+    extract = transformers.WhisperFeatureExtractor.from_pretrained(folder)
+    encoder = transformers.WhisperModel.from_pretrained(folder).encoder.eval()
+
+    def inputs(purpose: str) -> list[Inputs]:
+        features = (extract(clip.numpy(), sampling_rate=SAMPLE_RATE, return_tensors="pt") for clip in voices(purpose))
+        return [(feature["input_features"],) for feature in features]
+
+    return Subject(encoder, inputs(EVALUATION), calibration=inputs(CALIBRATION))
+
+
+resnet18 = Case("resnet18_pretrained[static]", _resnet18, tags=_TAGS, smoke=False)
+minilm = Case("minilm_pretrained[static]", _minilm, tags=_TAGS, smoke=False)
+whisper = Case("whisper_encoder_pretrained[static]", _whisper_encoder, tags=_TAGS, smoke=False)

@@ -34,6 +34,8 @@ class Fact(enum.Flag):
     BIASED_MATMUL = enum.auto()  # the last size of the second operand
     CONVOLUTION = enum.auto()  # the size of one filter
 
+    WEIGHS = enum.auto()  # given weights, it is one of the layers by which a model's depth is counted
+
     # For finding the parts of an output.
     JOINS = enum.auto()  # it puts several tensors into one
     MOVES = enum.auto()  # it only moves or picks the elements of its first operand
@@ -56,11 +58,11 @@ class Operator(NamedTuple):
 
 _TABLE = {
     # Layers and matrix products
-    "conv1d conv2d conv3d": Operator(Fact.EXACT | Fact.CONVOLUTION, family="layer"),
-    "conv_transpose1d conv_transpose2d convolution": Operator(Fact.EXACT, family="layer"),
-    "linear": Operator(Fact.EXACT | Fact.CANCELS | Fact.MATMUL, family="layer"),
-    "matmul mm bmm": Operator(Fact.EXACT | Fact.CANCELS | Fact.MATMUL),
-    "addmm": Operator(Fact.EXACT | Fact.CANCELS | Fact.BIASED_MATMUL),
+    "conv1d conv2d conv3d": Operator(Fact.EXACT | Fact.CONVOLUTION | Fact.WEIGHS, family="layer"),
+    "conv_transpose1d conv_transpose2d convolution": Operator(Fact.EXACT | Fact.WEIGHS, family="layer"),
+    "linear": Operator(Fact.EXACT | Fact.CANCELS | Fact.MATMUL | Fact.WEIGHS, family="layer"),
+    "matmul mm bmm": Operator(Fact.EXACT | Fact.CANCELS | Fact.MATMUL | Fact.WEIGHS),
+    "addmm": Operator(Fact.EXACT | Fact.CANCELS | Fact.BIASED_MATMUL | Fact.WEIGHS),
     "baddbmm": Operator(Fact.BIASED_MATMUL),
     # Clamps and arithmetic
     "relu relu6 hardtanh clamp": Operator(Fact.EXACT | Fact.CLAMP, family="clamp"),

@@ -20,7 +20,7 @@ from etsuite.reports.results.signatures import signature
 from etsuite.reports.results.text import clip, first_line, place, some, verdict_at
 from etsuite.reports.store.folder import Run
 
-_JUDGED = WRONG_NUMBERS | {"pass", "fallback"}
+_JUDGED = WRONG_NUMBERS | {"pass", "fallback", "unmet"}
 _NOT_AN_AXIS = frozenset({"float32", "smoke", "full"})
 _AXIS_CONTRAST = 2  # cases on an axis must fail this many times as often as the others, for it to be blamed
 _WHOLE_FLOW_OPERATORS = 20  # with this many operators wrong, and most cases, the fault is in none of them
@@ -31,7 +31,8 @@ _FAILS = {"error": "raises", "crash": "crashes", "timeout": "runs out of time", 
 _FOLDERS = re.compile(r"(?<![\w:/])(?:/[\w.+-]+)+/")
 _RUNTIME_STATUS = re.compile(r":? \((?:[^()]|\(\))*0x[0-9a-f]+\)$")  # follows a logged cause, and adds nothing to it
 
-# ("fault", its id), ("operator", "gelu"), ("axis", "float16"), ("message", its signature) or ("flow", its name)
+# ("fault", its id), ("operator", "gelu"), ("axis", "float16"), ("message", its signature), ("flow", its name)
+# or ("unmet", the requirements)
 Trait = tuple[str, str]
 
 
@@ -81,6 +82,8 @@ class Cause:
         kind = self.trait[0]
         if self.catalogued:
             return f"{self.title} (known as {self.catalogued})."
+        if kind == "unmet":
+            return f"The program is right, but it misses {self.title}."
         if kind == "message":
             subject = f"The {self.stage} stage" if self.stage else "The case"
             link = " in" if self.culprit else ":"
@@ -105,6 +108,8 @@ class Cause:
             text, detail = axes, [some(self.operators)]
         elif kind == "operator":
             text, detail = name, [axes]
+        elif kind == "unmet":
+            text, detail = name, []
         elif kind == "flow":
             text, detail = "most of what the flow runs", [some(self.operators)]
         else:
@@ -160,6 +165,8 @@ def group_causes(
         fault = whose_fault(result, plain_failures.get(result.case), result.flow in quantized, has_backend)
         if result.fault:
             groups[result.verdict, result.stage, fault, ("fault", result.fault), None].append(result)
+        elif result.verdict == "unmet":
+            groups[result.verdict, result.stage, fault, ("unmet", " and ".join(result.unmet)), None].append(result)
         elif result.verdict in WRONG_NUMBERS and not result.suite_error:
             wrong[result.flow, result.verdict, result.stage, fault].append(result)
         else:

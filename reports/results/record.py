@@ -10,7 +10,7 @@ from etsuite.reports.results.changes import LOSSES, WORSE_FIGURES, Change
 FORMAT_VERSION = 3
 
 Verdict = Literal[
-    "pass", "fallback", "lowered", "unsupported", "imprecise", "mismatch", "quant_loss",
+    "pass", "fallback", "lowered", "unsupported", "imprecise", "mismatch", "quant_loss", "unmet",
     "error", "crash", "timeout", "flaky", "invalid", "not_run",
 ]  # fmt: skip
 
@@ -26,6 +26,7 @@ Direction = Literal["higher", "lower"]
 AtFault = Literal["", "case", "export", "quantizer", "backend", "portable kernel", "etsuite"]
 
 STAGES = ("build", "reference", "quantize", "export", "lower", "serialize", "run", "compare")
+STRETCHES = "stretches"  # follows the stages for a deep model. It has its time, and is never the stage of a verdict
 _LOST = {"delegation_lost": "delegation", "quantization_lost": "quantization", "not_executed": "execution"}
 AFTER_QUANTIZING = "already after quantizing,"  # starts the message of a fault that the quantized graph has too
 
@@ -92,6 +93,8 @@ class Result(msgspec.Struct, kw_only=True):
     fault_title: str = ""
     traceback: str = ""  # of an error as Python prints it, or the Python stack at a crash or a timeout
     output: int | None = None  # the position of the output that is wrong
+    layer: str = ""  # of a deep model, the first that the backend gets wrong: "layer1.0.conv2 (conv2d, relu)"
+    unmet: list[str] = []  # the requirements that it misses: "accuracy>=0.95"
     signal: str = ""  # that ended a crashed process: "SIGSEGV"
 
     about: list[str] = []  # short names of the operators that the case is about: "softmax"
@@ -104,9 +107,11 @@ class Result(msgspec.Struct, kw_only=True):
     cosine: float | None = None
     max_error: float | None = None
     mean_error: float | None = None
-    bound_ratio: float | None = None  # the largest error over its bound: above 1 fails
+    bound_ratio: float | None = None  # the largest error over its bound: above 1 fails. A right chain has none
     worst: str = ""  # the worst element, in words
     unequal_elements: int | None = None  # how many integers, indices, NaN or infinities differ, if that is the failure
+
+    stretches: int = 0  # how many layers of a deep model were also judged one by one
 
     delegates: int = 0
     backends: list[str] = []  # of the delegates, as the runtime names them
@@ -227,6 +232,8 @@ COLUMNS = [
     Column("unchecked"),
     Column("issue", "Issue", in_results=False),
     Column("owner", "Owner", in_results=False),
+    Column("layer", "Layer"),
+    Column("unmet", in_accuracy=True),
 ]
 
 

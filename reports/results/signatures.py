@@ -43,12 +43,18 @@ def fingerprint(result: Result) -> str:
 
     It is empty for a timeout and for a flaky case, whose messages are chance.
     """
+    if result.verdict == "unmet":
+        # The verdict stands in the place of `fallback` and `lowered` too. The braces keep a part from matching.
+        states = {"with no delegate": not result.delegates, "without running": result.evidence == "none"}
+        words = [*sorted(result.unmet), *(state for state, holds in states.items() if holds)]
+        return f"misses {{{', '.join(words)}}}"
     if result.verdict in WRONG_NUMBERS:
         # These messages say how far off the numbers are, and that is for the figures to hold.
+        where = f", in {result.layer}" if result.layer else ""
         if result.unequal_elements:
-            return f"{WRONG_VALUES}, unequal"
+            return f"{WRONG_VALUES}, unequal{where}"
         if result.bound_ratio is not None or result.snr_db is not None:
-            return f"{WRONG_VALUES}, out of bounds"
+            return f"{WRONG_VALUES}, out of bounds{where}"
         return signature(result.message).strip()
     if result.verdict == "error" and result.culprit:
         return f"{result.culprit.name}: {signature(result.message).strip()}"

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from etsuite.reports.results.requirements import parse_goal
+
 if TYPE_CHECKING:
     import torch
 
@@ -17,6 +19,8 @@ Inputs = tuple[Any, ...]
 Scorer = Callable[[list[list[Any]], list[list[Any]]], Mapping[str, float]]
 
 ZERO_OUTPUT = "zero_output"  # the tag of a case whose right answer is all zeros by design
+CAME_QUANTIZED = "came_quantized"  # the tag that a case gets if its module has dequantize nodes
+STRETCH = "stretch"  # the tag of a case that is a few layers of a deep model
 
 
 class Unavailable(Exception):
@@ -31,6 +35,8 @@ class Subject:
     Quantizers calibrate on `calibration`, or on the samples if it is empty. A sample may end with `Keywords`.
 
     `methods` names the method that each sample calls, for a program of several. `dynamic_shapes` is then by method.
+
+    `float_model` is what a module that comes quantized was made from. It is called as the module is.
     """
 
     module: torch.nn.Module
@@ -42,8 +48,14 @@ class Subject:
     better: Mapping[str, Direction] = field(default_factory=dict)  # which way each of the score's figures improves
     methods: Sequence[str] = ()
     strict: bool = False  # for a module whose documented export is the strict one
+    float_model: torch.nn.Module | None = None
+    require: Sequence[str] = ()  # of a right program: "accuracy>=0.95"
 
     def __post_init__(self) -> None:
+        if isinstance(self.require, str):
+            raise TypeError(f"require= takes a list, such as [{self.require!r}]")
+        for requirement in self.require:
+            parse_goal(requirement)
         for name, direction in self.better.items():
             if direction not in ("higher", "lower"):
                 raise ValueError(f'better[{name!r}] is {direction!r}. It must be "higher" or "lower".')
@@ -59,7 +71,7 @@ class Case:
     ops: tuple[str, ...] = ()  # short names of the ATen operators that it is about, for --et-op and the tables
     tags: frozenset[str] = frozenset()
     smoke: bool = True
-    timeout: float | None = None  # seconds, for a case that needs more than the flow's limit
+    timeout: float | None = None  # seconds, for a case that needs more than the flow's limit gives its size
 
 
 class Cases:

@@ -21,7 +21,16 @@ from etsuite.pipeline.job import DEFAULT_STAGES, Job, Listener
 from etsuite.pipeline.shipped.files import flaw_of
 from etsuite.reports.catalogue.faults import load_catalogue
 from etsuite.reports.results.record import Result
-from etsuite.reports.results.text import count, marked_verdict, printable, printable_lines, quantized_share
+from etsuite.reports.results.requirements import parse_goal
+from etsuite.reports.results.text import (
+    count,
+    first_line,
+    marked_verdict,
+    outcome_in_words,
+    printable,
+    printable_lines,
+    quantized_share,
+)
 from etsuite.reports.store.folder import RunWriter
 from etsuite.workers.pool import Pool, Settings
 
@@ -33,7 +42,11 @@ def check(
     flow: Flows,
     draws: Annotated[int, typer.Option(min=0, max=1000, help="Also test this many draws like the given inputs.")] = 0,
     seed: Annotated[int, typer.Option(help="Seeds torch before FUNCTION is called.")] = 0,
-    timeout: Annotated[float | None, typer.Option(min=0.001, help="Seconds. Default: the flow's limit.")] = None,
+    timeout: Annotated[float | None, typer.Option(min=0.001, help="Seconds. Default: by the model's size.")] = None,
+    requirements: Annotated[
+        list[str] | None,
+        typer.Option("--require", metavar="'METRIC>=X'", help="A right program that misses it is `unmet`. Repeatable."),
+    ] = None,
     stock: Annotated[bool, typer.Option("--stock", help="Leave torch and ExecuTorch unpatched.")] = False,
     as_json: Json = False,
     report_dir: Annotated[
@@ -52,6 +65,8 @@ def check(
 
     given = {"reference": reference, "data": data, "draws": draws, "seed": seed, "timeout": timeout}
     options = [f"--{name}={value}" for name, value in given.items() if value] + (["--stock"] if stock else [])
+    required = _read_requirements(requirements or [])
+    options += [f"--require={requirement}" for requirement in required]
     if reference:
         flaw = flaw_of(Path(target), ".pte") or (data and flaw_of(data, ".ptd"))
         if flaw:
@@ -76,7 +91,7 @@ def check(
         for chosen in flows:
             progress = _Progress(chosen, started)
             progress.stage_started("starting")
-            result = catalogue.label(pool.run(Job(case, chosen, seed, stages), listener=progress))
+            result = catalogue.label(pool.run(Job(case, chosen, seed, stages, require=required), listener=progress))
             result.command = shlex.join(["etsuite", "check", target, "--flow", known.spec_of(chosen), *options])
             explain = "" if reference else explain_command(target, known.spec_of(chosen), seed)
             result.explain_command = explain if can_be_explained(result) else ""
@@ -94,6 +109,13 @@ def check(
     raise typer.Exit(_exit_code(results))
 
 
+def _read_requirements(texts: Sequence[str]) -> tuple[str, ...]:
+    try:
+        return tuple(str(parse_goal(text)) for text in texts)
+    except ValueError as error:
+        raise UsageError(f"--require: {error}") from None
+
+
 def _exit_code(results: Sequence[Result]) -> int:
     """Return 0 only if the model ran on every flow, and was right."""
     if any(result.fails_run for result in results):
@@ -109,13 +131,17 @@ class _Progress(Listener):
     def __init__(self, flow: TestFlow, started: float) -> None:
         super().__init__()
         self._flow, self._started = flow, started
-        self._seen: set[str] = set()
 
     def stage_started(self, stage: str) -> None:
         if stage != "quantize" or self._flow.quantize:
-            again = ", again to see whether the failure repeats" if stage == "build" and stage in self._seen else ""
-            typer.echo(f"{time.monotonic() - self._started:5.0f} s  {self._flow.name}: {stage}{again}", err=True)
-        self._seen.add(stage)
+            self._say(stage)
+
+    def will_run_again(self, first: Result) -> None:
+        self._say(f"{outcome_in_words(first)}: {first_line(first.message)}")
+        self._say("running it again, to see whether the failure repeats")
+
+    def _say(self, text: str) -> None:
+        typer.echo(f"{time.monotonic() - self._started:5.0f} s  {self._flow.name}: {text}", err=True)
 
 
 def _begin_run(folder: Path, case: Case, flows: Sequence[TestFlow], seed: int) -> RunWriter:
@@ -169,6 +195,7 @@ def _facts(result: Result) -> list[str]:
         "on the CPU": _listed(result.cpu_ops) or ("nothing" if result.delegates else ""),
         "evaluated in eager": ", ".join(result.eager_ops),
         "quantization": "" if result.quantized_ops is None else quantized_share(result),
+        "judged one by one": count(result.stretches, "layer") if result.stretches else "",
         "etsuite's own error": "" if result.suite_fault else result.suite_error,  # `describe` shows it for a fault
     }
     return [printable(f"  {name}: {text}") for name, text in facts.items() if text]

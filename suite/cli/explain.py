@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from etsuite.cases.case import CAME_QUANTIZED
 from etsuite.cli.common import UNCHECKED, Json, one_flow, print_json, prints_to_stderr, width
 from etsuite.cli.progress import Progress
 from etsuite.cli.subjects import find_case
@@ -21,6 +22,7 @@ from etsuite.explain.layers import jobs as layers
 from etsuite.flow.registry import UsageError, require
 from etsuite.fuzz.triggers import Twins
 from etsuite.pipeline.job import Job, Listener
+from etsuite.pipeline.stretches.saved import WRONG_STRETCHES
 from etsuite.reports.catalogue.faults import load_catalogue
 from etsuite.reports.render import faults_text
 from etsuite.reports.results.record import FAILING, STAGES, Result
@@ -34,7 +36,7 @@ def explain(
     seed: Annotated[int, typer.Option(help="The seed of the run in which it failed.")] = 0,
     draws: Annotated[int, typer.Option(min=0, max=1000, help="Also test this many draws like the given inputs.")] = 0,
     timeout: Annotated[
-        float | None, typer.Option(min=0.001, metavar="SECONDS", help="The limit for one run. Default: the flow's.")
+        float | None, typer.Option(min=0.001, metavar="SECONDS", help="The limit for one run. Default: by its size.")
     ] = None,
     target_snr: Annotated[
         float, typer.Option(metavar="DB", help="What a quantized model should reach with some layers in float.")
@@ -57,12 +59,15 @@ def explain(
         job = Job(find_case(target, draws), flows[0], seed)
         folder = Dump(dump) if dump else None
         progress.show(f"starting {job.flow.name}")
-        result = pool.run_once(job, listener=progress)
-        explanation = find_culprit(pool, job, result, progress.show, folder.write if folder else None)
-        left = _left_on_cpu(pool, job, result, progress.show)
-        ranking = None
-        if job.flow.quantize and _got_past(result, "export"):
-            ranking = layers.explain_layers(pool, job, progress.show, target_snr)
+        result = pool.run_once(dataclasses.replace(job, cuts="also_float"), listener=progress)
+        progress.close()
+        typer.echo(report.heading(result), err=as_json)
+        stretches = progress.attachments.get(WRONG_STRETCHES, ())
+        explanation = find_culprit(pool, job, result, progress.show, folder.write if folder else None, stretches)
+        left, ranking = [], None
+        if not result.layer:  # each takes runs of the whole model, and neither says more about a wrong layer
+            left = _left_on_cpu(pool, job, result, progress.show)
+            ranking = _ranking(pool, job, result, progress.show, target_snr)
         blamed = [explanation.culprit.name] if explanation.culprit else []
         fault = catalogue.recognise(result, blamed, takes=Twins(pool, job, result.stage).takes)
 
@@ -81,8 +86,14 @@ def explain(
     raise typer.Exit(int(result.verdict in FAILING))
 
 
-def _got_past(result: Result, stage: str) -> bool:
-    return result.stage in STAGES[STAGES.index(stage) + 1 :]
+def _ranking(
+    pool: Pool, job: Job, result: Result, progress: Callable[[str], None], target_db: float
+) -> layers.LayerReport | None:
+    """Rank the layers by their loss, if the model was quantized: by the flow, or before it came."""
+    came_quantized = CAME_QUANTIZED in result.tags
+    if result.stage not in STAGES[STAGES.index("export") + 1 :] or not (job.flow.quantize or came_quantized):
+        return None
+    return layers.explain_layers(pool, job, progress, target_db, came_quantized)
 
 
 def _left_on_cpu(pool: Pool, job: Job, result: Result, progress: Callable[[str], None]) -> list[cpu.LeftOnCpu]:
@@ -97,7 +108,10 @@ def _left_on_cpu(pool: Pool, job: Job, result: Result, progress: Callable[[str],
 
 def _document(result: Result, found: dict[str, Any], left: Any, ranking: layers.LayerReport | None) -> dict[str, Any]:
     return {
-        **{name: getattr(result, name) for name in ("case", "flow", "verdict", "stage", "message", "snr_db", "fault")},
+        **{
+            name: getattr(result, name)
+            for name in ("case", "flow", "verdict", "stage", "message", "snr_db", "fault", "layer")
+        },
         **found,
         "left_on_cpu": left,
         "layers": ranking.layers if ranking else [],

@@ -37,5 +37,6 @@ class Progress(Listener):
         typer.echo(f"\r\x1b[K{clip(line, width() - 1)}" if self._in_place else line, err=True, nl=not self._in_place)
 
     def close(self) -> None:
+        """Clear the line, so that something else can be printed."""
         if self._in_place:
             typer.echo("\r\x1b[K", err=True, nl=False)

@@ -50,6 +50,17 @@ def producer(node: fx.Node) -> fx.Node:
     return node
 
 
+def modules_of(node: fx.Node) -> list[str]:
+    """Return the paths of the submodules that a node was called in, from the outside in."""
+    stack = node.meta.get("nn_module_stack") or {}
+    return [path for path, _ in stack.values() if path]
+
+
+def module_of(node: fx.Node) -> str:
+    """Return the path of the innermost submodule that a node was called in. It is empty for the model itself."""
+    return next(reversed(modules_of(node)), "")
+
+
 def input_nodes(program: Any) -> list[fx.Node]:
     """Return the placeholders of the inputs that a caller gives."""
     specs = program.graph_signature.input_specs

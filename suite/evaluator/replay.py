@@ -1,6 +1,7 @@
 """Runs an exported program with the evaluator, on a private copy of its graph and its state."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,12 +13,14 @@ from torch.export.graph_signature import ExportGraphSignature, OutputKind
 from torch.utils import _pytree as pytree
 
 from etsuite.evaluator.core import Evaluator, call_graph, fresh
-from etsuite.evaluator.nodes import branch_of, input_nodes
+from etsuite.evaluator.nodes import branch_of, has_fact, input_nodes, schema_of
+from etsuite.operator_facts import Fact
 
 # Gets the value of every node after a call, and says something about one output.
 Reader = Callable[[Mapping[fx.Node, Any]], Any]
 
 _WITHOUT_HOOKS = Evaluator()
+_LARGE_WEIGHT = 10_000  # elements
 
 
 @dataclass
@@ -69,10 +72,10 @@ class Replay:
         self,
         samples: Sequence[Sequence[Any]],
         evaluator: Evaluator = _WITHOUT_HOOKS,
-        prepare: Callable[[Any], Any] = fresh,
+        prepare: Callable[[Any], Any] | None = None,
         readers: Mapping[int, Reader] | None = None,
     ) -> list[Outputs]:
-        """Call the graph on each flat sample in turn. `prepare` copies every weight and input first.
+        """Call the graph on each flat sample in turn. `prepare`, if given, copies every weight and input first.
 
         `readers` are given by the position of their output. They cost memory, as no value is freed during a call.
         """
@@ -87,8 +90,21 @@ class Replay:
             readings.append({at: read(values) for at, read in readers.items()})
             return returned
 
-        calls = call_graph(self, samples, run, prepare)
+        calls = call_graph(self, samples, run, prepare or self._copied_unless_only_read)
         return [Outputs(self._judged(returned, given), readings.pop()) for returned, given in calls]
+
+    def _copied_unless_only_read(self, value: Any) -> Any:
+        return value if id(value) in self._only_read else fresh(value)
+
+    @functools.cached_property
+    def _only_read(self) -> set[int]:
+        """The ids of the large weights that no operator writes or makes a view of. Copying them outlasts a run."""
+        found = set()
+        for spec, node in zip(self.graph_signature.input_specs, self.graph.find_nodes(op="placeholder"), strict=True):
+            weight = self.state.get(spec.target)
+            if torch.is_tensor(weight) and weight.numel() >= _LARGE_WEIGHT and all(map(_only_reads, node.users)):
+                found.add(id(weight))
+        return found
 
     def _judged(self, returned: Any, given: Sequence[Any]) -> list[Any]:
         """Return the user's outputs, and then the inputs that were written.
@@ -100,6 +116,13 @@ class Replay:
         new = {spec.target: value for spec, value in pairs if spec.kind == OutputKind.USER_INPUT_MUTATION}
         written = [new.get(name, given[at]) for at, name in zip(self.written, self._written_names, strict=True)]
         return outputs + written
+
+
+def _only_reads(node: fx.Node) -> bool:
+    schema = schema_of(node)
+    if schema is None or has_fact(node, Fact.MOVES | Fact.CASTS) or "norm" in schema.name:  # a norm may keep statistics
+        return False
+    return not any(argument.alias_info for argument in schema.arguments)
 
 
 def _snapshot(module: fx.GraphModule) -> fx.GraphModule:

@@ -44,12 +44,22 @@ def suspect(code: Culprit, reason: str) -> Suspect:
 _SUSPECTS, _NODE_START, _NODE_END = 5, 240, 100
 
 
-def render(result: Result, explanation: Explanation, width: int = 120) -> str:
-    """The answer comes first, and then the failure that it explains."""
-    wrong_numbers = result.verdict in OUT_OF_BOUNDS
-    failed = result.verdict in FAILING and result.verdict != "quant_loss"
-    outcome = "wrong numbers" if wrong_numbers else verdict_at(result.verdict, result.stage if failed else "")
+def heading(result: Result) -> str:
+    """Return the verdict, and the layer if one is known. Both come before any search, so they are printed first."""
+    failed = result.verdict in FAILING and result.verdict not in ("quant_loss", "unmet")
+    outcome = verdict_at(result.verdict, result.stage if failed else "")
+    if result.verdict in OUT_OF_BOUNDS:
+        outcome = "wrong numbers"
     lines = [f"{outcome}: {result.case} on {result.flow}"]
+    if result.layer:
+        lines.append(f"The first wrong layer is {result.layer}.")
+    return "\n".join(map(printable, lines))
+
+
+def render(result: Result, explanation: Explanation, width: int = 120) -> str:
+    """Return what follows the heading: the answer, and then the failure that it explains."""
+    wrong_numbers = result.verdict in OUT_OF_BOUNDS
+    lines = []
     if explanation.culprit:
         lines.append(place(explanation.culprit))
     lines += _wrap(explanation.sentence, width)

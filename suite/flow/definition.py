@@ -124,7 +124,7 @@ class TestFlow:
     portable_fallback: bool = True
     quantized_io: bool = False
     several_methods: bool | None = None  # whether it takes such programs; by default, if it has nothing of its own
-    timeout: float = 120.0
+    timeout: float = 120.0  # seconds for a small case. A larger model gets more
     limits: Sequence[Limit] = ()
     output_dtypes: Mapping[str, str] = field(default_factory=dict)  # the model's dtype -> the one that it returns
     intended_rewrites: Sequence[Limit] = ()
@@ -220,7 +220,7 @@ class Trial(Progress):
     ) -> None:
         super().__init__(case, result, workdir)
         self.flow = flow
-        self.time_limit = flow.timeout  # seconds for the whole case, after which its worker is killed
+        self.time_limit = flow.timeout  # seconds for the case, without etsuite's own work. Then its worker is killed
         self.attach = attach  # sends a named value to whoever runs the job, at once, so that it outlives a crash
         self.read_log = read_log  # all that the worker has printed for this case, native code included
         self.extras: dict[str, Any] = {}  # for a flow's own stages and runner

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from etsuite.evaluator.replay import Replay
-    from etsuite.oracle.judge import Judgement, QuantizedReference
+    from etsuite.oracle.judge import Judgement
+    from etsuite.oracle.quantized_reference import QuantizedReference
     from etsuite.steps.integer_io import Formats
 
 
@@ -36,6 +37,7 @@ class Traits:
     mutated_buffers: tuple[str, ...] = ()
     written_inputs: tuple[int, ...] = ()  # positions among the flat inputs
     came_quantized: bool = False
+    size: float = 1.0  # how many small cases the work on it comes to
     calls: tuple[MethodCall, ...] = (MethodCall(),)
     about: tuple[str, ...] = ()  # short names of the operators that the case is about
     ops: tuple[str, ...] = ()  # overloads, before and after core decomposition

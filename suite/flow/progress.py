@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from etsuite.cases.case import Case, Subject
     from etsuite.evaluator.replay import Replay
-    from etsuite.oracle.judge import QuantizedReference
+    from etsuite.oracle.quantized_reference import QuantizedReference
     from etsuite.oracle.reference import Reference
 
 _T = TypeVar("_T")
@@ -77,6 +77,9 @@ class Progress:
     float_export: _MadeBy[Exported] = _MadeBy("reference")
     reference: _MadeBy[Reference] = _MadeBy("reference")
     traits: Traits  # reference
+    float_outputs: list[list[Any]] | None = (
+        None  # reference; None for a model that came quantized, and has no float one
+    )
     quantized_methods: dict[str, torch.nn.Module]  # quantize
     exported: Exported | None = None  # export
     lowering: Lowering | None = None  # lower

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from etsuite.sketch.graph import Sketch
 
 # A twin stops after the stage at which the model failed. If that is before lowering, its verdict is `not_run`.
-_GOT_THROUGH = ("pass", "fallback", "lowered", "not_run")
+_GOT_THROUGH = ("pass", "fallback", "lowered", "unmet", "not_run")
 
 
 class Twins:

@@ -19,6 +19,7 @@ class Finding:
     message: str = ""
     ratio: float | None = None  # the largest error over its bound
     worst: str = ""  # the worst element, in words
+    has_no_margin: bool = False  # it passes bounds that were widened only until it did, so it has no ratio
     output: int | None = None
     in_quantized_graph: bool = False  # that graph has the same fault, before any backend sees it
     unequal_elements: int | None = None  # of those that have no bound: integers, indices, NaN and infinities
@@ -31,7 +32,7 @@ class Finding:
     @property
     def rank(self) -> tuple[int, float]:
         """A key by which the worst finding is the largest."""
-        return _SEVERITY.index(self.verdict), self.ratio or 0.0
+        return _SEVERITY.index(self.verdict), 1.0 if self.has_no_margin else self.ratio or 0.0
 
 
 def describe_worst(actual: torch.Tensor, expected: torch.Tensor, badness: torch.Tensor) -> str:

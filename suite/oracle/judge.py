@@ -10,65 +10,27 @@ Here `sample` and `output` are positions, and `samples` lists the samples in whi
 """
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from etsuite.evaluator.core import Adjust, Evaluator
-from etsuite.evaluator.nodes import op_name
-from etsuite.evaluator.replay import Outputs, Replay
-from etsuite.oracle import near_ties, qdq
-from etsuite.oracle.finding import Finding, figures, pooled, snr_db, special_values, worst_figures, wrong_elements
+from etsuite.evaluator.replay import Outputs
+from etsuite.oracle.finding import Finding, figures, pooled, rms, snr_db, special_values, worst_figures, wrong_elements
 from etsuite.oracle.floats import judge_float, limit_for, typical
 from etsuite.oracle.quantized import Samples, is_one_operator, judge_agreement, judge_chain, judge_loss, judge_parts
+from etsuite.oracle.quantized_reference import QuantizedReference
 from etsuite.oracle.reference import Reference
-from etsuite.oracle.rounding import with_other_steps, without_jumps
-from etsuite.oracle.ties import Selection, selection_readers
+from etsuite.oracle.rounding import without_jumps
+from etsuite.oracle.ties import Selection
 from etsuite.reports.results.record import AFTER_QUANTIZING
 
 _MOSTLY_NOISE_DB = 40.0  # where eager is further than this from float64, an output may be nothing but rounding errors
 _DRAWS, _DRAWS_IF_LARGE = 32, 12  # of other roundings
 _CLEAR_PASS = 0.25  # of the bound
-
-
-class QuantizedReference:
-    """What the quantized graph gives in eager, and how each of its outputs was quantized.
-
-    A model that came quantized has no float model to measure its noise against, so its unrounded graph stands in.
-    """
-
-    def __init__(self, replay: Replay, samples: Sequence[Sequence[Any]], *, came_quantized: bool = False) -> None:
-        self._replay = replay
-        self._samples = samples
-        self.runs = replay.run(samples, readers=selection_readers(replay))
-        self.unrounded = replay.run(samples, qdq.UNROUNDED) if came_quantized else None
-        self.ops = {op_name(node) for node in replay.graph.nodes} - {""}
-        lineages = qdq.lineages(replay.graph)
-        self.lineage = [lineages.get(node, qdq.Lineage()) for node in replay.output_nodes]
-        self.params = [qdq.static_params(node) for node in replay.output_nodes]
-        self.has_fixed_scales = near_ties.has_fixed_scales(replay.graph)
-        self._drawn: list[list[Outputs]] = []
-        self._draws = near_ties.runs_with_other_roundings(replay, samples)
-
-    def other_roundings(self) -> Iterator[list[Outputs]]:
-        """Yield runs in which the roundings near a tie go the other way. Each is made once, when it is first wanted."""
-        for number in itertools.count():
-            if number == len(self._drawn):
-                self._drawn.append(next(self._draws))
-            yield self._drawn[number]
-
-    @functools.cached_property
-    def other_steps(self) -> list[list[Outputs]]:
-        """Runs in which steps, such as `floor`, fall the other way."""
-
-        def run(adjust: Adjust) -> list[Outputs]:
-            return self._replay.run(self._samples, Evaluator(adjust=adjust))
-
-        return with_other_steps(self._replay, run, torch.float32)
+_PASS_WITHOUT_FLOAT64 = 0.95  # of the bound, since that run can make an element a little smaller
 
 
 @dataclass(frozen=True)
@@ -76,7 +38,8 @@ class Judgement:
     """What the oracle says about all the outputs of a case."""
 
     finding: Finding  # the worst
-    figures: dict[str, float]  # the worst over the outputs, against the float model
+    figures: dict[str, float]  # the worst over the outputs, against the float model. Empty if there is none
+    has_values: bool = False  # the outputs have the right form, and some hold finite numbers
 
 
 class Oracle:
@@ -113,21 +76,34 @@ class Oracle:
                 return Judgement(finding, {})
 
         actual = [self._in_model_dtypes(row, wanted) for row, wanted in zip(actual, native, strict=True)]
-        findings, measured = [Finding()], []
+        findings, measured, has_values = [Finding()], [], False
         for output in range(len(native[0])):
             samples = self._samples_with_values(output)
             if not samples:
                 continue
             got = [self._got(actual[sample][output], sample, output) for sample in samples]
             findings += [self._located(finding, output) for finding in self._judge_output(got, samples, output)]
-            got_vector, model_vector = pooled(got, self._models(samples, output))
+            float_model = self._float_model(samples, output)
+            got_vector, model_vector = pooled(got, float_model or self._models(samples, output))
             if got_vector.numel() and not _is_index(self._selection(0, output)):
-                measured.append(figures(got_vector, model_vector))
+                has_values = True
+                if float_model:
+                    measured.append(figures(got_vector, model_vector))
+        return Judgement(_worst_of(findings), worst_figures(measured), has_values)
 
-        worst = max(findings, key=lambda finding: finding.rank)
-        if worst.verdict == "quant_loss":  # a loss has no ratio, so give that of the backend's agreement
-            worst = dataclasses.replace(worst, ratio=max(finding.ratio or 0.0 for finding in findings))
-        return Judgement(worst, worst_figures(measured))
+    def hidden_share(self) -> float:
+        """Return how far a deep quantized model's output may move, as a share of its RMS, and still pass.
+
+        That is twice the quantization noise, which is where the bounds of a long chain end up.
+        """
+        shares = [0.0]
+        for output, lineage in enumerate(self._quantized.lineage if self._quantized else []):
+            samples = self._samples_with_values(output)
+            if self._quantized and lineage.bits and samples:
+                graph = self._from_runs(self._quantized.runs, samples, output)
+                graph_vector, model_vector = pooled(graph, self._without_noise(samples, output))
+                shares.append(2 * rms(graph_vector - model_vector) / (rms(graph_vector) or 1.0))
+        return max(shares)
 
     def zeros_would_pass(self) -> bool:
         """Return whether a backend that wrote only zeros would pass, although the outputs depend on the inputs."""
@@ -142,7 +118,8 @@ class Oracle:
         if not model.any():
             return True
         is_noisy = False
-        if model.is_floating_point():
+        # A large case that passed without the float64 run is close to eager, which mere noise would not be.
+        if model.is_floating_point() and (self._reference.has_exact or not self._reference.is_large):
             is_noisy = snr_db(*pooled([model], [self._exact(sample, output)])) < _MOSTLY_NOISE_DB
         return self._judge_unquantized(torch.zeros_like(model), sample, output, thorough=is_noisy).passes
 
@@ -157,6 +134,8 @@ class Oracle:
         """Return what an output picks from, if ties allow it several answers."""
         if self._quantized and self._quantized.lineage[output].bits:
             return self._quantized.runs[sample].readings.get(output)
+        if output not in self._reference.selection_readers:
+            return None
         return self._reference.exact[sample].readings.get(output)
 
     def _comparable(self, value: Any, sample: int, output: int) -> torch.Tensor:
@@ -176,6 +155,23 @@ class Oracle:
 
     def _models(self, samples: list[int], output: int) -> Samples:
         return [self._model(sample, output) for sample in samples]
+
+    def _float_model(self, samples: list[int], output: int) -> Samples | None:
+        """Return the values of the model before any quantization, if they are known."""
+        if not self._quantized or not self._quantized.came_quantized:
+            return self._models(samples, output)
+        rows = self._quantized.float_outputs
+        if rows is None:
+            return None
+        return [self._comparable(rows[sample][output], sample, output) for sample in samples]
+
+    def _without_noise(self, samples: list[int], output: int) -> Samples:
+        """Return the values that the quantization noise is measured from."""
+        model = self._models(samples, output)
+        if not self._quantized or not self._quantized.unrounded:
+            return model
+        unrounded = self._from_runs(self._quantized.unrounded, samples, output)
+        return list(map(_if_same_shape, unrounded, model))
 
     def _from_runs(self, runs: list[Outputs], samples: list[int], output: int) -> Samples:
         return [self._comparable(runs[sample].values[output], sample, output) for sample in samples]
@@ -206,11 +202,11 @@ class Oracle:
     def _judge_structure(self, row: Sequence[Any], sample: int, count: int | None) -> Finding:
         """Judge the number, shapes and dtypes of one sample's outputs."""
         wanted = self._reference.native[sample][:count]
-        finding = _compare_structure(self._in_model_dtypes(row, wanted), wanted)
+        finding = compare_structure(self._in_model_dtypes(row, wanted), wanted)
         if finding.passes or not self._quantized:
             return finding
         graph = self._in_model_dtypes(self._quantized.runs[sample].values[:count], wanted)
-        if _compare_structure(graph, wanted) == finding:
+        if compare_structure(graph, wanted) == finding:
             return _inherited(finding)
         return finding
 
@@ -263,11 +259,7 @@ class Oracle:
         assert self._quantized
         lineage, params = self._quantized.lineage[output], self._quantized.params[output]
         step = params.scale if params else None
-        model = self._models(samples, output)
-        if self._quantized.unrounded:
-            unrounded = self._from_runs(self._quantized.unrounded, samples, output)
-            model = list(map(_if_same_shape, unrounded, model))
-        by_fixed_bounds = judge_agreement(got, graph, model, lineage, step)
+        by_fixed_bounds = judge_agreement(got, graph, self._without_noise(samples, output), lineage, step)
 
         can_derive = self._quantized.has_fixed_scales and self.dtype == torch.float32
         if is_one_operator(lineage, step) or not can_derive:
@@ -288,8 +280,8 @@ class Oracle:
 
     def _judge_loss(self, graph: Samples, samples: list[int], output: int, bits: int) -> list[Finding]:
         """Judge the quantized graph against the float model: as a whole, and then part by part."""
-        model = self._models(samples, output)
-        if not model[0].is_floating_point() and self._selection(samples[0], output):
+        model = self._float_model(samples, output)
+        if not model or (not model[0].is_floating_point() and self._selection(samples[0], output)):
             return []
         findings = [
             dataclasses.replace(finding, verdict="quant_loss", in_quantized_graph=True)
@@ -308,6 +300,9 @@ class Oracle:
 
     def _is_only_noise(self, sample: int, output: int) -> bool:
         """Return whether the model's output is nothing but rounding errors around zero, so that nothing can be lost."""
+        if self._quantized and self._quantized.came_quantized:
+            return False
+        self._exact(sample, output)  # which a large case would otherwise do without
         return bool(self._model(sample, output).any()) and self._is_like_zeros(sample, output)
 
     # Outputs that nothing quantized
@@ -350,33 +345,61 @@ class Oracle:
         return _judge_exactly(actual, model, selection, slack)
 
     def _judge_float(self, actual: torch.Tensor, sample: int, output: int, thorough: bool) -> Finding:
-        """Judge floats, with as few slopes as it takes.
+        """Judge floats, with as few runs of the model as it takes.
 
-        Slopes cost two float64 runs a draw and can only widen the bound, so a clear pass does without them.
+        Slopes and the float64 run can only widen the bound, so a clear pass does without them.
         """
-        reference = self._reference
-        model, exact = self._model(sample, output), self._exact(sample, output)
+        reference, model = self._reference, self._model(sample, output)
         is_reordered = bool(self._selection(sample, output))  # then the slopes belong to other elements
 
-        def judged(*slopes: torch.Tensor | None) -> Finding:
+        def judged(exact: torch.Tensor, *slopes: torch.Tensor | None) -> Finding:
             usable = [slope for slope in slopes if slope is not None and slope.shape == model.shape]
             steepest = None
             if usable and not is_reordered:
                 steepest = torch.stack(usable).amax(0)
             return judge_float(actual, model, exact, steepest, self.dtype, reference.longest_sum)
 
-        finding = judged()
+        if reference.is_large and reference.dtype == torch.float32 and not reference.has_exact:
+            finding = judged(model)
+            if _is_under(finding, _CLEAR_PASS) or not thorough:
+                return finding
+            finding = judged(model, reference.quick_slopes[sample][output])
+            if _is_under(finding, _PASS_WITHOUT_FLOAT64):
+                return finding
+
+        exact = self._exact(sample, output)
+        finding = judged(exact)
         if finding.ratio is None:  # NaN or infinities differ, and no bound excuses that
             return finding
         if finding.ratio < _CLEAR_PASS or (reference.is_large and not thorough):
             return finding
-        finding = judged(reference.slopes[sample][output])
+        if reference.is_large and reference.dtype == torch.float32:
+            finding = judged(exact, reference.quick_slopes[sample][output])
+            if finding.passes:
+                return finding
+        finding = judged(exact, reference.slopes[sample][output])
         if finding.passes or not thorough:
             return finding
-        return judged(reference.slopes[sample][output], reference.inner_slopes[sample][output])
+        return judged(exact, reference.slopes[sample][output], reference.inner_slopes[sample][output])
 
 
-def _compare_structure(actual: Sequence[Any], expected: Sequence[Any]) -> Finding:
+def _is_under(finding: Finding, ratio: float) -> bool:
+    return finding.ratio is not None and finding.ratio < ratio
+
+
+def _worst_of(findings: list[Finding]) -> Finding:
+    """Return the worst finding. If the backend agrees with its graph, that has the ratio of all the outputs."""
+    worst = max(findings, key=lambda finding: finding.rank)
+    if worst.verdict not in ("pass", "quant_loss"):
+        return worst
+    if any(finding.has_no_margin for finding in findings):
+        return dataclasses.replace(worst, ratio=None)
+    if worst.verdict == "quant_loss":
+        return dataclasses.replace(worst, ratio=max(finding.ratio or 0.0 for finding in findings))
+    return worst
+
+
+def compare_structure(actual: Sequence[Any], expected: Sequence[Any]) -> Finding:
     if len(actual) != len(expected):
         return Finding("mismatch", f"got {len(actual)} outputs, expected {len(expected)}")
     for output, (got, wanted) in enumerate(zip(actual, expected, strict=True)):

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 import torch
 
 from etsuite.oracle.finding import Finding, pooled, snr_db
-from etsuite.oracle.judge import Oracle, QuantizedReference
+from etsuite.oracle.judge import Oracle
 from etsuite.oracle.quantized import DB_PER_BIT, Samples
+from etsuite.oracle.quantized_reference import QuantizedReference
 from etsuite.oracle.reference import Reference
 
 _ASSUMED_BITS = 8

@@ -26,6 +26,9 @@ _SHARED_MOVE = 0.25  # of what the furthest element moved, rounded up to whole s
 _NOISE_OF_TIES = 0.6  # steps RMS: what is beyond this has been amplified
 _PEAK_OF_NOISE = 4  # times its RMS
 
+# For a layer that is judged by share: two roundings of a scale to bfloat16, in which a backend may store one.
+_LEAST_SHARE = 2.0**-7
+
 # For the loss.
 DB_PER_BIT = 1.25  # the floor, for each bit of the narrowest type
 _AGREEING_BOOLEANS = 0.75  # the floor for a boolean output, as a share of its elements
@@ -108,6 +111,34 @@ def judge_chain(
     checks = {
         f"{text.format(size)} away from the quantized graph, where its roundings explain {bound:.3g}": size / bound
         for text, (size, bound) in measures.items()
+    }
+    finding = _worst_check(checks, actual, graph)
+    if finding.passes and finding.ratio:
+        return dataclasses.replace(finding, ratio=None, has_no_margin=True)
+    return finding
+
+
+def judge_by_share(actual: Samples, graph: Samples, unrounded: Samples, step: float) -> Finding:
+    """Judge a layer that a backend may round in its own way, as it does with a scale that it chooses at run time.
+
+    Other roundings are noise, which leans neither with the signal nor against it. So a gain shows, however large
+    that noise is. `unrounded` is the graph's result with no activation rounded.
+    """
+    got, wanted, exact = pooled(actual, graph, unrounded)
+    size = rms(wanted)
+    if not got.numel() or torch.equal(got, wanted):
+        return Finding(ratio=0.0)
+    size = size or rms(got)
+    error, loss, signal = (got - wanted) / size, (exact - wanted) / size, wanted / size
+    noise = max(rms(loss), step / size / 2)
+    gain, peak = abs(float((error * signal).mean())), float(error.abs().max())
+    by_chance = _PEAK_OF_NOISE * max(rms(loss * signal), noise) / math.sqrt(error.numel())
+    gain_bound = _LEAST_SHARE + _MARGIN * abs(float((loss * signal).mean())) + by_chance
+    peak_bound = max(8 * noise, 3 * float(loss.abs().max()), 2 * _LEAST_SHARE * float(signal.abs().max()))
+    checks = {
+        f"is {rms(error):.2%} of its size from the graph": rms(error) / max(2 * noise, _LEAST_SHARE),
+        f"is scaled by {gain:.2%} against the graph": gain / gain_bound,
+        f"has an element that is {peak:.2%} of its RMS from the graph": peak / peak_bound,
     }
     return _worst_check(checks, actual, graph)
 

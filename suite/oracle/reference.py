@@ -13,15 +13,19 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from etsuite.evaluator.core import Adjust, fresh
-from etsuite.evaluator.nodes import is_float, op_name
+from etsuite.evaluator.nodes import has_fact, is_float, op_name
 from etsuite.evaluator.replay import Outputs, Reader, Replay
 from etsuite.operator_facts import READS_ONLY_SHAPES, Fact, operator_named
+from etsuite.oracle import qdq
 from etsuite.oracle.floats import typical
 from etsuite.oracle.parts import is_joined, part_numbers
-from etsuite.oracle.rounding import FLOAT64, RoundingErrors, promote, random_signs, with_other_steps
+from etsuite.oracle.rounding import FLOAT64, RoundingErrors, is_step, promote, random_signs, with_other_steps
 from etsuite.oracle.ties import selection_readers
 
 _JITTER = 2.0**-30  # far above float64's noise, and too small to step over a discontinuity by chance
+_QUICK_JITTER = 2.0**-12  # in float32, whose own noise then makes up a few percent of a slope at most
+_QUICK_SHARE = 0.9  # of such a slope is used, so that it is never more than the true one
+_STEEPEST_QUICK = 1000.0  # times the output's typical size. Anything steeper may be a jump that the jitter crossed
 _DRAWS = 3  # of random disturbances. A large case affords only one
 _LARGE = 200_000  # elements of weights and inputs, above which a float64 run is costly
 
@@ -78,12 +82,22 @@ class Reference:
         return max((count for count in counts if isinstance(count, int)), default=0)  # a dynamic size is no int
 
     @functools.cached_property
+    def selection_readers(self) -> dict[int, Reader]:
+        """A reader for each output that ties allow several answers for."""
+        return selection_readers(self.replay)
+
+    @property
+    def has_exact(self) -> bool:
+        """Whether the float64 run has been made."""
+        return "exact" in vars(self)
+
+    @functools.cached_property
     def exact(self) -> list[Outputs]:
         """The float64 run, with a `Selection` as the reading of each output that has one.
 
         Eager stands in where an operator has no float64 kernel, which only tightens the bound.
         """
-        runs = self._in_float64(readers=selection_readers(self.replay))
+        runs = self._in_float64(readers=self.selection_readers)
         return runs or [Outputs(values) for values in self.native]
 
     @functools.cached_property
@@ -95,9 +109,27 @@ class Reference:
         """
 
         def run(draw: int, size: float) -> list[Outputs]:
-            return self._in_float64(prepare=_jittered(draw, size))
+            return self._in_float64(prepare=_jittered(draw, size, torch.float64))
 
         return self._slopes(run)
+
+    @functools.cached_property
+    def quick_slopes(self) -> Slopes:
+        """The slopes of a large float32 case, from one run in float32 and not two in float64.
+
+        They can only show that an output passes. There are none for a model with steps, which the jitter may cross.
+        """
+        slopes: Slopes = [[None] * len(values) for values in self.native]
+        if any(_may_jump(node) for graph in self.replay.graphs for node in graph.nodes):
+            return slopes
+        runs = self.replay.run(self.samples, prepare=_jittered(0, _QUICK_JITTER, None))
+        for row, run, native in zip(slopes, runs, self.native, strict=True):
+            for at, (moved, value) in enumerate(zip(run.values, native, strict=False)):
+                if is_float(value) and moved.shape == value.shape:
+                    slope = ((moved.double() - value).abs() * (_QUICK_SHARE / _QUICK_JITTER)).nan_to_num(0.0, 0.0, 0.0)
+                    if slope.numel() and float(slope.max()) <= _STEEPEST_QUICK * typical(value.double()):
+                        row[at] = slope.clamp(min=typical(slope))
+        return slopes
 
     @functools.cached_property
     def inner_slopes(self) -> Slopes:
@@ -203,14 +235,23 @@ def _is_empty(node: fx.Node) -> bool:
     return isinstance(value, torch.Tensor) and any(isinstance(size, int) and size == 0 for size in value.shape)
 
 
-def _jittered(draw: int, size: float) -> Callable[[Any], Any]:
-    """Return a function that copies a weight or an input to float64, with a random relative error of that size."""
+def _may_jump(node: fx.Node) -> bool:
+    """Return whether an operator is a step, or picks indices from floats."""
+    return is_step(node) or (has_fact(node, Fact.GIVES_VALUES_AND_INDICES) and _gives_indices(node)) or qdq.is_qdq(node)
+
+
+def _gives_indices(node: fx.Node) -> bool:
+    return any(user.args[1:] == (1,) and user.users for user in node.users)
+
+
+def _jittered(draw: int, size: float, dtype: torch.dtype | None) -> Callable[[Any], Any]:
+    """Return a function that copies a weight or an input to `dtype`, with a random relative error of that size."""
     signs = random_signs(draw)
 
     def prepare(value: Any) -> Any:
         if not is_float(value):
             return fresh(value)
-        factor = signs(value.shape).mul_(size).add_(1)
-        return value.detach().to(torch.float64, copy=True).mul_(factor)
+        copied = value.detach().to(dtype or value.dtype, copy=True)
+        return copied.addcmul_(copied, signs(value.shape).to(copied.dtype), value=size)
 
     return prepare

@@ -21,6 +21,7 @@ from etsuite.oracle import qdq
 from etsuite.oracle.floats import limit_for
 
 _RANDOM_DRAWS = 6  # of errors before steps, after one run with all errors up and one with all down
+_LONGEST_DRAW = 200_003  # signs, which then repeat. It is a prime, so that no two rows of a weight get the same ones
 
 Signs = Callable[[torch.Size], torch.Tensor]  # gives 1 or -1 for each element of a shape
 
@@ -54,8 +55,12 @@ def random_signs(seed: int) -> Signs:
     generator = torch.Generator().manual_seed(seed)
 
     def signs(shape: torch.Size) -> torch.Tensor:
-        bits = torch.empty(shape, dtype=torch.float64).bernoulli_(generator=generator)
-        return bits.mul_(2).sub_(1)
+        count = shape.numel()
+        drawn = torch.empty(min(count, _LONGEST_DRAW), dtype=torch.float64).bernoulli_(generator=generator)
+        drawn.mul_(2).sub_(1)
+        if count <= _LONGEST_DRAW:
+            return drawn.view(shape)
+        return drawn.to(torch.int8).repeat(count // _LONGEST_DRAW + 1)[:count].view(shape)
 
     return signs
 

@@ -1,9 +1,11 @@
 """Runs a job's stages in order, and turns whatever ends them into a verdict."""
 
+import contextlib
 import tempfile
 import time
 import unittest
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,11 @@ from etsuite.cases.case import Unavailable, case_seed
 from etsuite.cases.given import seed_everything
 from etsuite.flow.definition import Stage, Trial
 from etsuite.flow.progress import Stop
-from etsuite.pipeline import artifacts, evidence, reporting, stages
-from etsuite.pipeline.job import Job
-from etsuite.pipeline.own_code import SuiteError
+from etsuite.pipeline import artifacts, evidence, reporting, stages, verdict
+from etsuite.pipeline.job import OWN_WORK, SIZE, UNKNOWN_SIZE, Job
+from etsuite.pipeline.own_code import SuiteError, telling_of_own_work
 from etsuite.pipeline.root_cause import logged_place, root_cause
-from etsuite.reports.results.record import Result, Verdict
+from etsuite.reports.results.record import Result
 
 # What goes before a stage and what follows it, whoever's function runs it.
 _BEFORE = {"reference": stages.require_methods}
@@ -36,17 +38,26 @@ def execute(
     """
     result = job.blank_result()
     seed_everything(case_seed(job.seed, job.case.id))
-    with tempfile.TemporaryDirectory() as workdir:
-        trial = Trial(job.case, job.flow, result, Path(workdir), attach=attach, read_log=read_log)
-        trial.time_limit = job.time_limit
+
+    @contextlib.contextmanager
+    def recording_its_ending() -> Iterator[None]:
         try:
-            _run_stages(job, trial, announce)
-            result.verdict, result.message = _conclusion(trial)
+            yield
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # pytest.fail() and sys.exit() raise no Exception
             if _record_ending(trial, error, read_log):
                 on_error(error)
+
+    with tempfile.TemporaryDirectory() as workdir, telling_of_own_work(partial(attach, OWN_WORK)):
+        trial = Trial(job.case, job.flow, result, Path(workdir), attach=attach, read_log=read_log)
+        trial.time_limit = job.time_limit(UNKNOWN_SIZE)
+        with recording_its_ending():
+            _run_stages(job, trial, announce)
+            result.verdict, result.message = verdict.conclusion(trial)
+        with recording_its_ending():
+            verdict.hold_to_requirements(job, trial)
+            verdict.judge_stretches(job, trial, partial(_run_stage, job), announce)
         if job.keep_artifacts:
             try:
                 artifacts.save(trial, Path(job.keep_artifacts))
@@ -63,30 +74,27 @@ def stage_of(trial: Trial, name: str) -> Stage:
 
 
 def _run_stages(job: Job, trial: Trial, announce: Callable[[Result], None]) -> None:
-    for name, own in job.stages:
+    for name, _ in job.stages:
         trial.result.stage = name
         announce(trial.result)
-        started = time.perf_counter()
-        try:
-            if name in _BEFORE:
-                _BEFORE[name](trial)
-            (own or stage_of(trial, name))(trial)
-            if name in _AFTER:
-                _AFTER[name](trial)
-        finally:
-            if name == "serialize":
-                reporting.report_program(trial)
-            trial.result.stage_seconds[name] = round(time.perf_counter() - started, 4)
+        _run_stage(job, trial, name)
+        if name == "reference":
+            trial.time_limit = job.time_limit(trial.traits.size)
+            trial.attach(SIZE, trial.traits.size)
 
 
-def _conclusion(trial: Trial) -> tuple[Verdict, str]:
-    if not trial.compared:
-        if trial.lowering is None:
-            return "not_run", "the pipeline ends before the program is lowered"
-        return "lowered", "the program's outputs did not go before the oracle"
-    if trial.execution and trial.execution.unproven:
-        return "lowered", trial.execution.unproven
-    return ("pass", "") if trial.backend_acted else ("fallback", "the backend took none of the graph")
+def _run_stage(job: Job, trial: Trial, name: str) -> None:
+    started = time.perf_counter()
+    try:
+        if name in _BEFORE:
+            _BEFORE[name](trial)
+        (dict(job.stages)[name] or stage_of(trial, name))(trial)
+        if name in _AFTER:
+            _AFTER[name](trial)
+    finally:
+        if name == "serialize":
+            reporting.report_program(trial)
+        trial.result.stage_seconds[name] = round(time.perf_counter() - started, 4)
 
 
 def _record_ending(trial: Trial, error: BaseException, read_log: Callable[[], str]) -> bool:

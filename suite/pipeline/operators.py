@@ -2,18 +2,22 @@
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from etsuite.evaluator.core import Evaluator
 from etsuite.evaluator.nodes import op_name
 from etsuite.operator_facts import BOOKKEEPING, short_op
 from etsuite.oracle.reference import Reference
+
+_WORK_PER_ELEMENT = 20  # of an operator that is no matrix product or convolution
 
 
 @functools.cache
@@ -38,7 +42,8 @@ class _CoreRecorder(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.seen: set[str] = set()
+        self.seen: Counter[str] = Counter()
+        self.work = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -48,12 +53,26 @@ class _CoreRecorder(TorchDispatchMode):
                 result = decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        self.seen.add(str(func))
-        return func(*args, **kwargs)
+        self.seen[str(func)] += 1
+        result = func(*args, **kwargs)
+        count_flops = flop_registry.get(getattr(func, "overloadpacket", None))
+        if count_flops:
+            self.work += count_flops(*args, **kwargs, out_val=result)
+        elif isinstance(result, torch.Tensor):
+            self.work += _WORK_PER_ELEMENT * result.numel()
+        return result
 
 
-def core_ops(reference: Reference) -> set[str]:
-    """Return the operators that the first sample runs, after core decomposition.
+class CoreRun(NamedTuple):
+    """What one call of a model does, after core decomposition."""
+
+    ops: set[str]
+    calls: int  # of those operators
+    work: int  # roughly, its float operations
+
+
+def core_run(reference: Reference) -> CoreRun:
+    """Return what the first sample runs.
 
     Decomposing a real run is some 30 times quicker than tracing one.
     """
@@ -67,7 +86,8 @@ def core_ops(reference: Reference) -> set[str]:
 
     with contextlib.suppress(Exception):  # a faulty decomposition is for the lower stage to report
         reference.replay.run(reference.samples[:1], Evaluator(call=record))
-    return {name for name in recorder.seen if name.startswith("aten.") and not name.startswith(BOOKKEEPING)}
+    ops = {name for name in recorder.seen if name.startswith("aten.") and not name.startswith(BOOKKEEPING)}
+    return CoreRun(ops, sum(recorder.seen[name] for name in ops), recorder.work)
 
 
 def _origins(node: fx.Node) -> set[str]:

@@ -13,8 +13,11 @@ from etsuite.reports.results.record import Result
 def report_traits(trial: Trial) -> None:
     traits, result = trial.traits, trial.result
     result.about, result.ops, result.tags = list(traits.about), list(traits.ops), sorted(traits.tags)
-    if traits.came_quantized:
-        result.unchecked.append("The model came quantized, so there is no float model to judge its loss against.")
+    if traits.came_quantized and trial.subject.float_model is None:
+        result.unchecked.append(
+            "The model came quantized, so there is no float model to judge its loss against. "
+            "Give one as Subject(float_model=...)."
+        )
 
 
 def report_quantization(trial: Trial) -> None:

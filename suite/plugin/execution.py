@@ -87,7 +87,9 @@ class Executor:
             config.add_cleanup(gc.unfreeze)  # or native modules report what collection froze as leaks, at exit
             with _output_dropped(config):  # the imports print warnings that a worker keeps to itself
                 return InProcess(flows, option.et_stock, self._keep_error)
-        settings = Settings(stock=option.et_stock, rerun=not option.et_no_rerun, timeout=option.et_timeout)
+        settings = Settings(
+            stock=option.et_stock, rerun=not option.et_no_rerun, timeout=option.et_timeout, timeout_flag="--et-timeout"
+        )
         if option.et_memory:
             settings = dataclasses.replace(settings, memory=int(option.et_memory * 2**30))
         if self.edit_loop:
@@ -123,7 +125,7 @@ class Executor:
         if patched:
             item.warn(pytest.PytestWarning(f"{unseen} To fix: run with --et-in-process"))
         artifacts = str(Path(self._shared.folder, "artifacts")) if option.et_keep_artifacts else None
-        job = Job(case, slot.flow, option.et_seed, stages, artifacts)
+        job = Job(case, slot.flow, option.et_seed, stages, artifacts, require=tuple(option.et_require or ()))
         result, reached = self._run_job(item, job)
         if patched:
             result.unchecked = [*result.unchecked, unseen]
@@ -196,6 +198,7 @@ class Executor:
         for name in ("seed", "timeout", "memory", "calibration_data", "evaluation_data"):
             if value := getattr(option, f"et_{name}"):
                 words.append(f"--et-{name.replace('_', '-')}={value}")
+        words += [f"--et-require={requirement}" for requirement in option.et_require or ()]
         return shlex.join(words + [flag for flag, is_set in switches.items() if is_set])
 
 

@@ -22,6 +22,15 @@ def _positive(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
+def _requirement(text: str) -> str:
+    from etsuite.reports.results.requirements import parse_goal
+
+    try:
+        return str(parse_goal(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def _shard(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"(\d+)/(\d+)", text.strip())
     if not found or not 1 <= int(found[1]) <= int(found[2]):
@@ -57,7 +66,9 @@ def add_options(group: Any) -> None:
     option("--et-report-dir", "DIR", "the run's folder; default: a new one under etsuite-runs/")
     option("--et-baseline", "PATH|none", "a run's folder or expectations; default: the shipped expectations")
     option("--et-seed", "N", "the seed of inputs and weights; default: 0", type=int, default=0)
-    option("--et-timeout", "SECONDS", "the time limit of a case; default: the flow's or the case's", type=_positive)
+    required = "a right program that misses it is `unmet`; any metric, snr_db or pte_bytes, with >= or <=; repeatable"
+    option("--et-require", "'METRIC>=X'", required, action="append", type=_requirement)
+    option("--et-timeout", "SECONDS", "the time limit of a case; default: by its flow and its size", type=_positive)
     option("--et-memory", "GB", "the memory limit of a worker; default: 80%% of the machine's", type=_positive)
     option("--et-shard", "I/N", "run the I-th of N parts, from 1", type=_shard)
     option("--et-durations", "RUN", "an earlier run's folder, whose timings balance the shards")

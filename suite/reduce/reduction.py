@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from etsuite.cases.case import Case, Inputs
+from etsuite.cases.case import CAME_QUANTIZED, Case, Inputs
 from etsuite.explain.culprit.find import find_culprit
 from etsuite.explain.explanation import Explanation
 from etsuite.flow.definition import TestFlow
@@ -173,6 +173,8 @@ class Reducer:
             raise NotReduced(f"No faithful script can be written: {first_line(result.message)}")
         if result.verdict not in FAILING:
             raise NotReduced(f"Nothing to reduce: with seed {seed} the verdict is {outcome}")
+        if result.verdict == "unmet" or (result.verdict == "quant_loss" and CAME_QUANTIZED in result.tags):
+            raise NotReduced(f"Nothing to reduce, since the backend's program is right: {outcome}")
         if result.verdict == "invalid" or SKETCH not in listener.attachments:
             raise NotReduced(f"Nothing to reduce, since the case fails before the flow has any part in it: {outcome}")
         sketch: Sketch = listener.attachments[SKETCH]

@@ -23,6 +23,7 @@ class Settings:
     stock: bool = False
     rerun: bool = True
     timeout: float | None = None  # overrides the flow's and the case's
+    timeout_flag: str = "--timeout"  # by which the user sets it
     memory: int = dataclasses.field(default_factory=lambda: int(0.8 * psutil.virtual_memory().total))
     traced: Mapping[str, Mapping[Path, str]] | None = None  # by flow: the files to trace, and their names
 
@@ -68,7 +69,9 @@ class Pool:
         if fresh:
             supervisor.retire_worker()
         job = dataclasses.replace(job, timeout=self._settings.timeout)
-        result = supervisor.run(job, job.time_limit + allowance, self._settings.memory, listener)
+        result = supervisor.run(job, allowance, self._settings.memory, listener)
+        if result.verdict == "timeout":
+            result.message += f". If it is slow and does not hang, raise the limit with {self._settings.timeout_flag}"
         self.shortcuts.update(supervisor.shortcuts)
         self.warnings.update(supervisor.warnings)
         return result
@@ -83,6 +86,8 @@ class Pool:
         first = apply_baseline(apply_known_failures(job.flow, self.run_once(job, listener=listener)))
         if not first.is_in_doubt or not self._settings.rerun:
             return first
+        if listener:
+            listener.will_run_again(first)
         allowance = 0.0 if first.verdict == "timeout" or self._settings.stock else _STOCK_ALLOWANCE
         second = self.run_once(job, stock=True, fresh=True, allowance=allowance, listener=listener)
         if agree(first, second):

@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from multiprocessing import Pipe, reduction
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -16,12 +17,13 @@ import psutil
 
 from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.evidence import culprit_of_frames
-from etsuite.pipeline.job import Job, Listener
+from etsuite.pipeline.job import OWN_WORK, SIZE, Job, Listener
 from etsuite.pipeline.root_cause import logged_cause, root_cause
 from etsuite.reach import REACH
-from etsuite.reports.results.record import FAILING, Result, Verdict
+from etsuite.reports.results.record import FAILING, STAGES, STRETCHES, Result, Verdict
 from etsuite.shortcuts import describe_off
 from etsuite.workers import processes, stack
+from etsuite.workers.deadline import Deadline
 from etsuite.workers.launching import Kind, launch
 from etsuite.workers.log import LOG_FILE, tail
 from etsuite.workers.sending import dumps
@@ -152,27 +154,31 @@ class Supervisor:
         except (EOFError, ConnectionError):
             return -signal.SIGKILL
 
-    def run(self, job: Job, timeout: float, memory: int, listener: Listener | None = None) -> Result:
+    def run(self, job: Job, allowance: float, memory: int, listener: Listener | None = None) -> Result:
+        """Run a job, with `allowance` seconds more than its time limit."""
         listener = listener or Listener()
         result, started = job.blank_result(), time.monotonic()
         result.stage, left_state = "build", False
+        deadline = Deadline(job, allowance)
         try:
             try:
                 payload = dumps(job)
             except Exception as error:
                 message = f"the case cannot be sent to a worker: {root_cause(error)}. {_BUILD_IT_THERE}"
                 raise _Ended("invalid", message) from error
-            process, connection = self._get_worker(timeout)
-            started = time.monotonic()
+            process, connection = self._get_worker(job.time_limit() + allowance)
+            started, deadline = time.monotonic(), Deadline(job, allowance)
             connection.send((sys.path, os.getcwd(), job.traced, payload))
             kind = "stage"
             while kind != "result":
-                self._wait(process, connection, started, timeout, memory)
+                self._wait(process, connection, deadline, memory)
                 kind, value = connection.recv()
                 if kind == "unreadable":
                     raise _Ended("invalid", f"a worker cannot load the case: {value}. {_BUILD_IT_THERE}")
                 if kind == "attachment":
-                    listener.attached(*pickle.loads(value))
+                    name, attached = pickle.loads(value)
+                    hear = {SIZE: deadline.set_size, OWN_WORK: deadline.set_own_work}
+                    hear.get(name, partial(listener.attached, name))(attached)
                     continue
                 if kind == "reach":
                     listener.attached(REACH, value)
@@ -181,12 +187,8 @@ class Supervisor:
                 result = value
                 if kind == "stage":
                     listener.stage_started(result.stage)
-        except _Ended as ended:
-            result.verdict, result.message = ended.verdict, ended.message
-            if ended.verdict in ("timeout", "crash"):
-                self._record_stack(result)
-        except (EOFError, ConnectionError):
-            self._record_crash(job, result)
+        except (_Ended, EOFError, ConnectionError) as ending:
+            self._record_ending(job, result, ending, deadline)
         except BaseException:
             self.retire_worker()
             raise
@@ -198,15 +200,27 @@ class Supervisor:
             self.retire_worker()
         return result
 
-    def _wait(
-        self, process: psutil.Process, connection: Connection, started: float, timeout: float, memory: int
-    ) -> None:
+    def _record_ending(self, job: Job, result: Result, ending: Exception, deadline: Deadline) -> None:
+        """Complete the last result that a worker sent, when it can send no more."""
+        if result.verdict != "not_run":  # it died in the stretches, which are not the user's program
+            result.stage = STAGES[-1]
+            self.retire_worker()
+        elif isinstance(ending, _Ended):
+            result.verdict, result.message = ending.verdict, ending.message
+            if ending.verdict == "timeout" and deadline.in_own_work:
+                result.at_fault = "etsuite"
+            if ending.verdict in ("timeout", "crash"):
+                self._record_stack(result)
+        else:
+            self._record_crash(job, result)
+
+    def _wait(self, process: psutil.Process, connection: Connection, deadline: Deadline, memory: int) -> None:
         while not connection.poll(_POLL):
             self._tick()
             if not processes.alive(process):  # a tool that it started may still hold the connection open
                 raise EOFError
-            if time.monotonic() - started > timeout:
-                raise _Ended("timeout", f"no result within {timeout:g} s")
+            if deadline.has_passed():
+                raise _Ended("timeout", f"no result within {deadline.limit:g} s")
             if processes.rss(process) > memory:
                 raise _Ended("crash", f"out of memory: the worker passed {memory / 2**30:.3g} GB")
 
@@ -234,8 +248,10 @@ class Supervisor:
 
     def _needs_restart(self, job: Job, result: Result) -> bool:
         # A failure may have damaged the worker's memory or left a tracing mode on. A job's own stage may have patched
-        # anything.
+        # anything. Stretches may have failed without failing the case.
         if not self._worker or result.verdict in FAILING or any(own for _, own in job.stages):
+            return True
+        if STRETCHES in result.stage_seconds:
             return True
         rss = processes.rss(self._worker[0])
         self._first_rss = self._first_rss or min(rss, processes.rss(psutil.Process(self._zygote.pid)))

@@ -5,10 +5,11 @@ from etsuite.cases.catalogue import built_in_cases
 from etsuite.evaluator.nodes import branch_of
 from etsuite.evaluator.replay import Replay
 from etsuite.oracle import qdq
-from etsuite.oracle.judge import Oracle, QuantizedReference
+from etsuite.oracle.judge import Oracle
+from etsuite.oracle.quantized_reference import QuantizedReference
 from etsuite.oracle.reference import Reference
 from etsuite.pipeline.job import Job
-from etsuite.pipeline.operators import core_ops
+from etsuite.pipeline.operators import core_run
 
 QUANTIZED = torch.ops.quantized_decomposed
 
@@ -54,7 +55,7 @@ def test_the_noise_of_a_model_that_came_quantized_includes_its_branches(module):
 
 def test_the_core_operators_of_a_case_include_those_of_the_branch_that_it_takes(module):
     program = export_cond(module, lambda y: torch.square(y))
-    assert core_ops(Reference(program, [[torch.tensor(True), torch.ones(3)]], [])) == {"aten.pow.Tensor_Scalar"}
+    assert core_run(Reference(program, [[torch.tensor(True), torch.ones(3)]], [])).ops == {"aten.pow.Tensor_Scalar"}
 
 
 def test_a_quantized_scan_is_judged_and_a_while_loop_has_no_kernel(pool, registry):

@@ -13,7 +13,7 @@ from etsuite import Case, Subject
 from etsuite.cases.catalogue import built_in_cases
 from etsuite.explain.culprit.find import find_culprit
 from etsuite.explain.culprit.runs import Probe
-from etsuite.explain.explanation import render
+from etsuite.explain.explanation import heading, render
 from etsuite.pipeline.job import DEFAULT_STAGES, Job, Listener
 
 BACKENDS = "executorch/backends/"
@@ -63,7 +63,7 @@ def test_a_visitor_that_drops_an_argument_is_confirmed(explain):
     result, explanation = explain("xnnpack", "addmm[alpha=2.0]")
     assert named(explanation) == ("AddmmVisitor", True)
     assert "def define_node" in line_of(explanation.culprit)
-    head = render(result, explanation).splitlines()[:3]
+    head = [heading(result), *render(result, explanation).splitlines()[:2]]
     assert head[0] == "wrong numbers: addmm[alpha=2.0] on xnnpack"
     assert head[1].startswith(f"AddmmVisitor, {BACKENDS}xnnpack/operators/op_addmm.py:")
     assert head[2].startswith("Confirmed: this code drops alpha=2.0.")

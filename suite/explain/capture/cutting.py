@@ -21,7 +21,7 @@ from etsuite.explain.dialect import Dialect
 from etsuite.flow.definition import Trial
 from etsuite.flow.products import Exported, Traits
 from etsuite.oracle import qdq
-from etsuite.oracle.judge import QuantizedReference
+from etsuite.oracle.quantized_reference import QuantizedReference
 from etsuite.oracle.reference import Reference
 from etsuite.pipeline import quantized_io
 from etsuite.pipeline.calls import FORWARD

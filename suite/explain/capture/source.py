@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx
 
-from etsuite.evaluator.nodes import op_name
+from etsuite.evaluator.nodes import module_of, op_name
 from etsuite.explain.explanation import NodeInfo
 from etsuite.pipeline.frames import Owner, owner_of, package_path
 from etsuite.reports.results.record import Culprit
@@ -90,8 +90,7 @@ def target_name(node: fx.Node) -> str:
 
 
 def describe_node(node: fx.Node) -> NodeInfo:
-    modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     users = [frame for frame in frames if owner_of(frame[0]) in (Owner.USER, Owner.BUILT_IN_CASE)]
     file, line, code = users[-1] if users else ("", 0, "")
-    return NodeInfo(node.name, target_name(node), modules[-1] if modules else "", file, int(line), code.strip())
+    return NodeInfo(node.name, target_name(node), module_of(node), file, int(line), code.strip())

@@ -4,7 +4,7 @@ import msgspec
 
 from etsuite.explain.capture.messages import Evidence, Ignored, Visit
 from etsuite.explain.culprit.runs import FirstFailure, Runs, Watched, first_failure
-from etsuite.explain.explanation import Explanation, Suspect, suspect
+from etsuite.explain.explanation import Explanation, NodeInfo, Suspect, suspect
 from etsuite.operator_facts import short_op
 from etsuite.reports.results.record import OUT_OF_BOUNDS, Culprit
 
@@ -44,8 +44,11 @@ def from_nodes(runs: Runs, watched: Watched, evidence: Evidence) -> Explanation:
     if not (visits := _likely_visits(failure)):
         sentence = f"No culprit was found: {sentence}."
         return Explanation(sentence=sentence, node=point.node, nodes=[point.line])
-    explanation = _visited(visits[0], f"{sentence}.")
-    explanation.node = point.node
+    if _was_fused_into(point.node, visits[0]):
+        explanation = _visited(visits[0], f"{sentence}. The backend has fused {point.node.op} into it.")
+    else:
+        explanation = _visited(visits[0], f"{sentence}.")
+        explanation.node = point.node
     explanation.suspects += _visitors(visits[1:])
     return explanation
 
@@ -77,10 +80,18 @@ def _likely_visits(failure: FirstFailure) -> list[Visit]:
 
     def rank(visit: Visit) -> tuple[bool, ...]:
         op = visit.node.op
-        same_operator = short_op(op).removesuffix("_copy") == short_op(point.op).removesuffix("_copy")
-        return not same_operator, _is_plumbing(op), visit.inserted, visit.code in working
+        return not _same_operator(op, point.op), _is_plumbing(op), visit.inserted, visit.code in working
 
     return sorted([visit for visit in visits if visit.signature not in cleared] or visits, key=rank)
+
+
+def _same_operator(first: str, second: str) -> bool:
+    return short_op(first).removesuffix("_copy") == short_op(second).removesuffix("_copy")
+
+
+def _was_fused_into(node: NodeInfo, visit: Visit) -> bool:
+    """Return whether the likeliest visit is of another operator of the model, so that the node has none of its own."""
+    return not visit.inserted and not _is_plumbing(visit.node.op) and not _same_operator(visit.node.op, node.op)
 
 
 def _is_plumbing(op: str) -> bool:

@@ -72,7 +72,7 @@ def _reproduced(change: Change, evidence: Evidence, answer: str) -> Explanation:
 def _passing_without(runs: Runs, change: Change) -> Evidence | None:
     runs.progress(f"running it without {change.step.name}")
     run = runs.run(Probe(skip=change.step))
-    return run.evidence if run.result.verdict == "pass" else None
+    return run.evidence if run.result.verdict in ("pass", "unmet") else None
 
 
 def add_unjudged_passes(runs: Runs, evidence: Evidence, explanation: Explanation) -> None:

@@ -1,12 +1,13 @@
 """From a failing result to its culprit. A culprit is confirmed only where an experiment leaves no other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from etsuite.explain.capture.messages import Evidence, Place
 from etsuite.explain.culprit import blame_node, blame_pass
 from etsuite.explain.culprit.runs import Probe, Runs, Watched
 from etsuite.explain.explanation import Explanation, suspect
 from etsuite.pipeline.job import Job
+from etsuite.pipeline.stretches import saved
 from etsuite.reports.results.record import OUT_OF_BOUNDS, Culprit, Result
 from etsuite.workers.pool import Pool
 
@@ -17,6 +18,7 @@ _FOUND_BY_RUNNER = {  # by whether the culprit is confirmed
 }
 _NOTHING_TO_BLAME = {
     "quant_loss": "No pass is at fault. The backend agrees with the quantized graph, and that is far from the model.",
+    "unmet": "The program is right, so nothing is blamed. It misses a requirement of yours.",
     "lowered": "The program was not run, so its numbers cannot be checked, and nothing is blamed.",
     "flaky": "The case does not fail in the same way each time, so no experiment on it would show anything.",
 }
@@ -28,8 +30,20 @@ def find_culprit(
     result: Result,
     progress: Callable[[str], None] = lambda text: None,
     write_file: Callable[[str, bytes], None] | None = None,
+    stretches: Sequence[bytes] = (),
 ) -> Explanation:
-    """`result` is that of a plain run of `job`. `write_file`, if given, gets each graph and each backend's files."""
+    """`result` is that of a plain run of `job`. `write_file`, if given, gets each graph and each backend's files.
+
+    `stretches` hold the wrong layer of a deep model. The first that fails by itself is searched in the model's place.
+    """
+    for stretch in stretches:
+        progress(f"running only {result.layer}")
+        smaller = saved.job_for(stretch, job)
+        its_result = pool.run_once(smaller)
+        if its_result.verdict in OUT_OF_BOUNDS and its_result.stage == "compare":
+            explanation = find_culprit(pool, smaller, its_result, progress, write_file)
+            explanation.notes.append("The passes were searched on that layer, cut out of the model.")
+            return explanation
     runs, dump = Runs(pool, job, result, progress, write_file), write_file is not None
     if result.at_fault == "etsuite":
         return Explanation(sentence="etsuite's own code failed, and no backend is to blame. Please report it.")

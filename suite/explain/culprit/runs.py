@@ -102,14 +102,16 @@ class Runs:
 
     def run(self, probe: Probe) -> Watched:
         listener = _Listener(self.progress, self.write_file)
-        job = dataclasses.replace(self.job, stages=probe.stages(self.job), keep_artifacts=None, traced=False)
+        job = dataclasses.replace(
+            self.job, stages=probe.stages(self.job), keep_artifacts=None, traced=False, cuts="nothing"
+        )
         allowance = 0.0 if self.plain.verdict == "timeout" else _SLOWDOWN * self.plain.seconds
         result = self.pool.run_once(job, fresh=True, allowance=allowance, listener=listener)
         heard = listener.attachments
         return Watched(result, heard.get(EVIDENCE), heard.get(CUT_POINTS), heard.get(PLACE))
 
 
-_RAN = ("pass", "fallback", "quant_loss", "invalid", *OUT_OF_BOUNDS)
+_RAN = ("pass", "fallback", "quant_loss", "unmet", "invalid", *OUT_OF_BOUNDS)
 _MAX_CUTS, _MAX_CUTS_THAT_MAY_HANG = 14, 4
 
 

@@ -18,7 +18,7 @@ import torch
 from torch import fx
 from torchao.quantization.pt2e import quantize_pt2e
 
-from etsuite.evaluator.nodes import is_float, op_name
+from etsuite.evaluator.nodes import is_float, module_of, modules_of, op_name
 from etsuite.explain.layers.graph import ANNOTATION, SwitchableGraph
 
 # The marks, as keys of a node's metadata.
@@ -42,17 +42,6 @@ class Group:
     origin: Origin
     nodes: list[fx.Node]
     last: fx.Node  # the one that gives the layer's output
-
-
-def module_of(node: fx.Node) -> str:
-    """Return the path of the innermost submodule that a node was called in. It is empty for the model itself."""
-    return next(reversed(_modules_of(node)), "")
-
-
-def _modules_of(node: fx.Node) -> list[str]:
-    """Return the paths of the submodules that a node was called in, from the outside in."""
-    stack = node.meta.get("nn_module_stack") or {}
-    return [path for path, _ in stack.values() if path]
 
 
 def _as_origin(node: fx.Node) -> Origin:
@@ -213,11 +202,11 @@ def names_for(switchable: SwitchableGraph, chosen: Sequence[Group]) -> tuple[lis
     """Return the modules and the nodes that select just these layers. Modules are preferred: their names last."""
     wanted = {node for group in chosen for node in group.nodes}
     rounding = [node for node in switchable.graph.nodes if switchable.rounds(node)]
-    partly_quantized = {path for node in rounding if node not in wanted for path in _modules_of(node)}
+    partly_quantized = {path for node in rounding if node not in wanted for path in modules_of(node)}
     whole = {module_of(node) for node in rounding if node in wanted} - partly_quantized - {""}
     modules, nodes = [], []
     for node in rounding:
-        outermost = next((path for path in _modules_of(node) if path in whole), None)
+        outermost = next((path for path in modules_of(node) if path in whole), None)
         if outermost:
             modules.append(outermost)
         elif node in wanted:

@@ -41,19 +41,25 @@ class _Progress(Listener):
 
 
 def explain_layers(
-    pool: Pool, job: Job, progress: Callable[[str], None] = lambda _: None, target_db: float = TARGET_DB
+    pool: Pool,
+    job: Job,
+    progress: Callable[[str], None] = lambda _: None,
+    target_db: float = TARGET_DB,
+    came_quantized: bool = False,
 ) -> LayerReport:
     """Rank the layers of the job's model. If it is under the target, find layers to leave in float, and check them."""
-    if job.flow.quantizer is None:
-        how = "quantizes in its own way, with no quantizer=" if job.flow.quantize else "does not quantize"
-        return LayerReport(target_db=target_db, note=f"There is no ranking of layers: {job.flow.name} {how}.")
-    marking = partial(_marking_quantizer, job.flow.quantizer)
-    job = dataclasses.replace(job, keep_artifacts=None)
+    flow = job.flow
+    if flow.quantizer is not None:
+        flow = dataclasses.replace(flow, quantizer=partial(_marking_quantizer, flow.quantizer))
+    elif not came_quantized:
+        how = "quantizes in its own way, with no quantizer=" if flow.quantize else "does not quantize"
+        return LayerReport(target_db=target_db, note=f"There is no ranking of layers: {flow.name} {how}.")
+    job = dataclasses.replace(job, keep_artifacts=None, require=(), cuts="nothing")
     at = _position(job.stages, "quantize")
     quantize = partial(_quantize_for_ranking, job.stages[at][1])
     ranking = dataclasses.replace(
         job,
-        flow=dataclasses.replace(job.flow, quantizer=marking),
+        flow=flow,
         stages=(*job.stages[:at], ("quantize", quantize), ("rank", partial(_rank, target_db))),
     )
     listener = _Progress(progress, "ranking layers")
@@ -99,7 +105,9 @@ def _check(
         message=result.message,
         graph_snr_db=listener.attachments.get(_GRAPH_SNR),
         snr_db=result.snr_db,
-        reached=result.verdict in ("pass", "fallback") and result.snr_db is not None and result.snr_db >= target_db,
+        reached=result.verdict in ("pass", "fallback", "unmet")
+        and result.snr_db is not None
+        and result.snr_db >= target_db,
         delegated_ops=sum(result.delegated_ops.values()),
         cpu_ops=sum(result.cpu_ops.values()),
     )

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from etsuite.evaluator.core import fresh
 from etsuite.evaluator.nodes import is_float
+from etsuite.explain.layers.given import as_converted
 from etsuite.explain.layers.graph import SwitchableGraph
 from etsuite.explain.layers.groups import Group, constants_of, find_layers, names_before_converting, names_for
 from etsuite.explain.layers.report import FloatLayers, Layer, LayerReport, Range, write_setup
@@ -18,6 +19,7 @@ from etsuite.explain.layers.search import larger_sets, smallest_set
 from etsuite.flow.definition import Trial
 from etsuite.oracle import qdq
 from etsuite.oracle.finding import EXACT_DB, pooled, snr_db
+from etsuite.reports.results.text import count
 
 _MAX_SAMPLES = 16  # every layer costs two runs of each
 _FLOAT_DB = 60.0  # a model in float that is further than this from itself has been changed
@@ -36,17 +38,21 @@ def worst_snr(actual: Sequence[Sequence[Any]], expected: Sequence[Sequence[Any]]
 
 def rank(trial: Trial, target_db: float, progress: Callable[[str], None]) -> tuple[LayerReport, list[FloatLayers]]:
     """The ranking, and the sets of layers to check, the smallest first. The trial was quantized for ranking."""
-    if trial.traits.came_quantized:
-        note = "There is no ranking of layers: the model came quantized, so there is no float model to compare with."
+    if trial.float_outputs is None:
+        note = "There is no ranking of layers: the model came quantized. Give its Subject a float_model."
         return LayerReport(target_db=target_db, note=note), []
     if trial.subject.methods:
         note = "There is no ranking of layers, since each method is quantized by itself. Explain one as a module."
         return LayerReport(target_db=target_db, note=note), []
-    converted = trial.quantized_module
-    if not isinstance(converted, fx.GraphModule) or not (original := names_before_converting(converted)):
+    converted, note = trial.quantized_module, ""
+    if trial.traits.came_quantized:
+        converted, original, missing = as_converted(trial)
+        if missing:
+            note = f"The float model lacks {count(missing, 'weight')} of the quantized one. Those stay rounded."
+    elif not isinstance(converted, fx.GraphModule) or not (original := names_before_converting(converted)):
         note = f"There is no ranking of layers: {trial.flow.name} does not give its quantizer to prepare_pt2e."
         return LayerReport(target_db=target_db, note=note), []
-    samples, expected = trial.reference.samples[:_MAX_SAMPLES], trial.reference.native[:_MAX_SAMPLES]
+    samples, expected = trial.reference.samples[:_MAX_SAMPLES], trial.float_outputs[:_MAX_SAMPLES]
     model = _Model(SwitchableGraph(converted, original, trial.reference.written_inputs), samples, expected)
     if not model.groups:
         where = "outside branches and loops" if qdq.quantized_nodes(model.switchable.graph) else "in this model"
@@ -58,15 +64,19 @@ def rank(trial: Trial, target_db: float, progress: Callable[[str], None]) -> tup
         layers.append(model.measure(number))
     order = sorted(range(len(layers)), key=lambda number: (-layers[number].gain_db, layers[number].alone_db))
     now, best = model.snr(frozenset()), model.snr(frozenset(order))
-    note, proposals = "", []
+    proposals = []
     if best < target_db and now < target_db:
-        note = f"No set of layers reaches the target: with all of them in float, the model is {best:.1f} dB."
-        if best < _FLOAT_DB:
+        note += f" No set of layers reaches the target: with all of them in float, the model is {best:.1f} dB."
+        if trial.traits.came_quantized:
+            note += " Its activations were not the cause, or the float model is not the one that it was made from."
+        elif best < _FLOAT_DB:
             note += " The quantizer also rewrites the graph, and that changes the result."
-    elif now < target_db:
+    elif now < target_db and not trial.traits.came_quantized:  # checking a set of layers takes the quantizer
         proposals = _propose(model, layers, order, target_db, progress)
     ranked = [layers[number] for number in order]
-    return LayerReport(target_db=target_db, snr_db=now, samples=len(samples), layers=ranked, note=note), proposals
+    return LayerReport(
+        target_db=target_db, snr_db=now, samples=len(samples), layers=ranked, note=note.strip()
+    ), proposals
 
 
 class _Model:

@@ -19,8 +19,8 @@ from etsuite.flow.products import Lowering, Serialized, Split
 from etsuite.flow.progress import Stop
 from etsuite.flow.runners import NEEDS_LOWERED_GRAPH
 from etsuite.flow.steps import arguments_of
-from etsuite.oracle.judge import QuantizedReference
 from etsuite.oracle.loss_only import LossOracle
+from etsuite.oracle.quantized_reference import QuantizedReference
 from etsuite.pipeline import calls, reporting, stages
 from etsuite.pipeline.execute import stage_of
 from etsuite.pipeline.job import StageList
@@ -30,7 +30,8 @@ from etsuite.steps.running import DATA_FILE
 
 _NO_QUANTIZED_GRAPH = (
     "Whether the backend agrees with the quantized graph could not be asked, since that graph is not at hand. Only "
-    "the loss against the float model was judged. To ask it, let the reference return the converted module."
+    "the loss against the float model was judged, in which an error of 10 to 30% of the output can hide. To ask it, "
+    "let the reference return the converted module."
 )
 _MISSING_DATA = re.compile(r"named_data_map|named data|external (data|tensor|constant)", re.IGNORECASE)
 

@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from etsuite.cases.case import Inputs, Subject
+from etsuite.cases.case import CAME_QUANTIZED, Inputs, Subject
 from etsuite.evaluator import nodes
 from etsuite.evaluator.replay import with_same_strides
 from etsuite.flow.definition import Trial
@@ -17,6 +19,7 @@ from etsuite.flow.products import Exported, MethodCall, Traits
 from etsuite.flow.progress import Stop
 from etsuite.operator_facts import short_op
 from etsuite.oracle import qdq
+from etsuite.oracle.judge import compare_structure
 from etsuite.oracle.reference import Reference
 from etsuite.pipeline import calls, faithfulness, operators, reporting, samples, sizes
 from etsuite.pipeline.own_code import own_code
@@ -24,6 +27,8 @@ from etsuite.pipeline.root_cause import root_cause
 from etsuite.steps.lowering import export_program
 
 _STATEFUL_CALLS = 3
+# The most that a small case has of each. The slowest built-in flows take about a fifth of their limit for that.
+_SMALL_CALLS, _SMALL_WEIGHTS, _SMALL_WORK = 100, 10_000_000, 2_000_000_000
 
 
 def build(trial: Trial) -> None:
@@ -31,13 +36,19 @@ def build(trial: Trial) -> None:
     if not isinstance(subject, Subject) or not isinstance(subject.module, torch.nn.Module) or not subject.samples:
         raise TypeError("a case must build a Subject with a torch.nn.Module and at least one sample")
     calls.check_methods(subject)
-    with contextlib.suppress(NotImplementedError):  # an exported module refuses, and has no training mode
-        subject.module.eval()
+    _to_eval_mode(subject.module)
     given = [tuple(with_same_strides(sample)) for sample in (*subject.samples, *subject.calibration)]
     if any(isinstance(leaf, str) for leaf in pytree.tree_leaves(given[0])):
         trial.result.unchecked.append("The runtime takes no string, so the program gets None in the place of each.")
+    if not isinstance(subject.float_model, torch.nn.Module | None):
+        raise TypeError(f"float_model= takes a torch.nn.Module, not a {type(subject.float_model).__name__}")
     inputs, split = samples.bind_strings(subject.module, given), len(subject.samples)
     trial.subject = dataclasses.replace(subject, samples=inputs[:split], calibration=inputs[split:])
+
+
+def _to_eval_mode(module: torch.nn.Module) -> None:
+    with contextlib.suppress(NotImplementedError):  # an exported module refuses, and has no training mode
+        module.eval()
 
 
 def after_build(trial: Trial) -> None:
@@ -103,9 +114,28 @@ def reference(trial: Trial) -> None:
     with own_code():
         trial.traits = _traits(trial)
         reporting.report_traits(trial)
+    trial.float_outputs = _float_outputs(trial)
     for limit in trial.flow.limits:
         if limit.applies(trial):
             raise Stop("unsupported", limit.reason)
+
+
+def _float_outputs(trial: Trial) -> list[list[Any]] | None:
+    """Return what the float model gives for each sample, or None for a model that came quantized without one."""
+    subject, native = trial.subject, trial.reference.native
+    if subject.float_model is None:
+        return None if trial.traits.came_quantized else native
+    if not trial.traits.came_quantized:
+        raise Stop("invalid", "float_model= is for a module that comes quantized, and this one has no dequantize node")
+    _to_eval_mode(subject.float_model)
+    whole = calls.as_one_call(dataclasses.replace(subject, module=subject.float_model))
+    with samples.restoring_buffers(whole.module):
+        outputs = samples.run_eager(whole.module, whole.samples, trial.traits.written_inputs)
+    for row, own in zip(outputs, native, strict=True):
+        finding = compare_structure(row, own)
+        if not finding.passes:
+            raise Stop("invalid", f"the float model does not fit the quantized one: {finding.message}")
+    return outputs
 
 
 def counted_calls(programs: Mapping[str, ExportedProgram], traits: Traits) -> tuple[MethodCall, ...]:
@@ -171,13 +201,31 @@ def _traits(trial: Trial) -> Traits:
     exported, about = nodes.count(graph), trial.traits.about
     if not about and "model" not in trial.case.tags:
         about = tuple(sorted(set(map(short_op, exported))))
+    came_quantized = any(map(qdq.is_dequantize, graph))
+    tags = {*trial.case.tags, *_observed_tags(trial)}
+    if came_quantized:
+        tags.add(CAME_QUANTIZED)
+    core = operators.core_run(trial.reference)
     return dataclasses.replace(
         trial.traits,
-        came_quantized=any(map(qdq.is_dequantize, graph)),
+        size=_size(trial, core),
+        came_quantized=came_quantized,
         about=about,
-        ops=tuple(sorted({*exported, *operators.core_ops(trial.reference)})),
-        tags=frozenset({*trial.case.tags, *_observed_tags(trial)}),
+        ops=tuple(sorted({*exported, *core.ops})),
+        tags=frozenset(tags),
     )
+
+
+def _size(trial: Trial, core: operators.CoreRun) -> int:
+    """Return how many small cases the model comes to: by its operators, its weights, and the work of all its inputs."""
+
+    def elements(tree: Any) -> int:
+        return sum(leaf.numel() for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+
+    inputs = trial.reference.samples
+    runs = elements([inputs, trial.subject.calibration]) / max(elements(inputs[0]), 1)
+    weights = elements(trial.reference.replay.state)
+    return max(1, math.ceil(core.calls / _SMALL_CALLS + weights / _SMALL_WEIGHTS + runs * core.work / _SMALL_WORK))
 
 
 def _observed_tags(trial: Trial) -> set[str]:

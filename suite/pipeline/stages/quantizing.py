@@ -11,11 +11,12 @@ from etsuite.flow.definition import Trial
 from etsuite.flow.products import Exported, Quantization
 from etsuite.flow.progress import Stop
 from etsuite.oracle import qdq
-from etsuite.oracle.judge import Oracle, QuantizedReference
+from etsuite.oracle.judge import Oracle
+from etsuite.oracle.quantized_reference import QuantizedReference
 from etsuite.oracle.reference import Reference
 from etsuite.pipeline import calls, quantized_io, reporting
 from etsuite.pipeline.job import REWRITTEN_OUTPUTS
-from etsuite.pipeline.own_code import own_code
+from etsuite.pipeline.own_code import own_code, own_time
 from etsuite.pipeline.stages.preparing import export_model, require_the_model
 from etsuite.steps.methods import observe_method
 from etsuite.steps.quantizing import before_rounding, observe, observers
@@ -60,7 +61,9 @@ def calibrate(trial: Trial, prepared: torch.nn.Module, method: str = calls.FORWA
 
 def _check_rewrites(trial: Trial, prepared: torch.nn.Module) -> None:
     """A quantizer folds and decomposes operators before it rounds. A fault in that would hide in the rounding."""
-    outputs = before_rounding(prepared, map(with_same_strides, trial.subject.samples), trial.reference.written_inputs)
+    with own_time():
+        given = map(with_same_strides, trial.subject.samples)
+        outputs = before_rounding(prepared, given, trial.reference.written_inputs)
     with own_code():
         finding = Oracle(trial.reference, "float32", None, trial.flow.output_dtypes).judge(outputs).finding
     if finding.verdict == "pass":
@@ -97,8 +100,14 @@ def after_export(trial: Trial) -> None:
     """Evaluate the quantized graph before any backend pass can touch it."""
     if not trial.quantized_methods and not trial.traits.came_quantized:
         return
-    replay = Replay(trial.program, trial.reference.written_inputs)
-    reference = QuantizedReference(replay, trial.reference.samples, came_quantized=trial.traits.came_quantized)
+    with own_time():
+        replay = Replay(trial.program, trial.reference.written_inputs)
+        reference = QuantizedReference(
+            replay,
+            trial.reference.samples,
+            came_quantized=trial.traits.came_quantized,
+            float_outputs=trial.float_outputs,
+        )
     with own_code():
         quantized = qdq.quantized_nodes(replay.graph)
         in_float = [n for n in nodes.operators_of(replay.module) if n not in quantized and qdq.works_on_floats(n)]

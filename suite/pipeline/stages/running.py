@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from etsuite.cases.case import ZERO_OUTPUT
+from etsuite.cases.case import STRETCH, ZERO_OUTPUT
 from etsuite.evaluator.replay import with_same_strides
 from etsuite.flow.definition import Runner, Trial
 from etsuite.flow.products import Comparison, Execution
@@ -10,6 +10,7 @@ from etsuite.flow.progress import Stop
 from etsuite.flow.runners import HostRuntime, run_on
 from etsuite.oracle.finding import Finding
 from etsuite.oracle.judge import Oracle
+from etsuite.oracle.stretch import StretchOracle
 from etsuite.pipeline import quantized_io, reporting, sizes
 from etsuite.pipeline.own_code import own_code
 from etsuite.pipeline.root_cause import root_cause
@@ -41,9 +42,9 @@ def run(trial: Trial) -> None:
 
 def oracle_for(trial: Trial) -> Oracle:
     flow = trial.flow
-    return Oracle(
-        trial.reference, flow.precision, trial.quantized_reference, flow.output_dtypes, flow.rounds_like_graph
-    )
+    is_quantized_stretch = STRETCH in trial.case.tags and trial.traits.came_quantized
+    kind = StretchOracle if is_quantized_stretch else Oracle
+    return kind(trial.reference, flow.precision, trial.quantized_reference, flow.output_dtypes, flow.rounds_like_graph)
 
 
 def compare(trial: Trial) -> None:
@@ -62,10 +63,10 @@ def compare_with(trial: Trial, oracle: Oracle) -> None:
         right = judgement.finding.verdict == "pass"
         proves_nothing = right and ZERO_OUTPUT not in trial.case.tags and oracle.zeros_would_pass()
         reporting.report_judgement(trial.result, judgement)
-    if trial.subject.score and judgement.figures:
+    if trial.subject.score and judgement.has_values:
         trial.result.better.update(trial.subject.better)
         try:
-            trial.result.metrics.update(trial.subject.score(outputs, reference.native))
+            trial.result.metrics.update(trial.subject.score(outputs, trial.float_outputs or reference.native))
         except Exception as error:
             if right:
                 raise Stop("invalid", f"the case's score raised {root_cause(error)}") from error
