@@ -30,6 +30,8 @@ from etsuite.reports.results.record import AFTER_QUANTIZING
 _MOSTLY_NOISE_DB = 40.0  # where eager is further than this from float64, an output may be nothing but rounding errors
 _DRAWS, _DRAWS_IF_LARGE = 32, 12  # of other roundings
 _CLEAR_PASS = 0.25  # of the bound
+_QUICK_DRAWS = 2  # as many as a large case gets in float64: one for its inputs, and one for its operators
+_FAR_WORSE = 300.0  # times eager's error
 _PASS_WITHOUT_FLOAT64 = 0.95  # of the bound, since that run can make an element a little smaller
 
 
@@ -359,13 +361,18 @@ class Oracle:
                 steepest = torch.stack(usable).amax(0)
             return judge_float(actual, model, exact, steepest, self.dtype, reference.longest_sum)
 
-        if reference.is_large and reference.dtype == torch.float32 and not reference.has_exact:
+        def quick(draws: int) -> list[torch.Tensor | None]:
+            return [reference.quick_slopes(draw)[sample][output] for draw in range(draws)]
+
+        is_costly = reference.is_large and reference.dtype == torch.float32
+        if is_costly and not reference.has_exact:
             finding = judged(model)
             if _is_under(finding, _CLEAR_PASS) or not thorough:
                 return finding
-            finding = judged(model, reference.quick_slopes[sample][output])
-            if _is_under(finding, _PASS_WITHOUT_FLOAT64):
-                return finding
+            for draws in range(1, _QUICK_DRAWS + 1):
+                finding = judged(model, *quick(draws))
+                if _is_under(finding, _PASS_WITHOUT_FLOAT64):
+                    return finding
 
         exact = self._exact(sample, output)
         finding = judged(exact)
@@ -373,9 +380,11 @@ class Oracle:
             return finding
         if finding.ratio < _CLEAR_PASS or (reference.is_large and not thorough):
             return finding
-        if reference.is_large and reference.dtype == torch.float32:
-            finding = judged(exact, reference.quick_slopes[sample][output])
-            if finding.passes:
+        if is_costly:
+            finding = judged(exact, *quick(_QUICK_DRAWS))
+            if finding.passes or (
+                quick(1)[0] is not None and _is_far_worse_than_eager(actual, model, exact, self.dtype)
+            ):
                 return finding
         finding = judged(exact, reference.slopes[sample][output])
         if finding.passes or not thorough:
@@ -385,6 +394,14 @@ class Oracle:
 
 def _is_under(finding: Finding, ratio: float) -> bool:
     return finding.ratio is not None and finding.ratio < ratio
+
+
+def _is_far_worse_than_eager(
+    actual: torch.Tensor, model: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype
+) -> bool:
+    """Return whether an error is too large for the roundings inside operators to explain. Eager makes those too."""
+    got, eager, right = pooled([actual], [model], [exact])
+    return rms(got - right) > _FAR_WORSE * max(rms(eager - right), torch.finfo(dtype).eps * rms(right))
 
 
 def _worst_of(findings: list[Finding]) -> Finding:

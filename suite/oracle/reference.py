@@ -25,7 +25,7 @@ from etsuite.oracle.ties import selection_readers
 _JITTER = 2.0**-30  # far above float64's noise, and too small to step over a discontinuity by chance
 _QUICK_JITTER = 2.0**-12  # in float32, whose own noise then makes up a few percent of a slope at most
 _QUICK_SHARE = 0.9  # of such a slope is used, so that it is never more than the true one
-_STEEPEST_QUICK = 1000.0  # times the output's typical size. Anything steeper may be a jump that the jitter crossed
+_STEEPEST_QUICK = 1000.0  # times the output's largest value. Anything steeper may be a jump that the jitter crossed
 _DRAWS = 3  # of random disturbances. A large case affords only one
 _LARGE = 200_000  # elements of weights and inputs, above which a float64 run is costly
 
@@ -55,6 +55,7 @@ class Reference:
         self.native = native
         values = [*self.replay.state.values(), *samples[0]]
         self.is_large = sum(value.numel() for value in values if torch.is_tensor(value)) > _LARGE
+        self._quick_slopes: dict[int, Slopes] = {}
         self._other_steps: dict[torch.dtype, list[list[Outputs]]] = {}
 
     @property
@@ -113,23 +114,18 @@ class Reference:
 
         return self._slopes(run)
 
-    @functools.cached_property
-    def quick_slopes(self) -> Slopes:
-        """The slopes of a large float32 case, from one run in float32 and not two in float64.
+    def quick_slopes(self, draw: int) -> Slopes:
+        """Return one draw of the slopes of a large float32 case, from one run in float32 and not two in float64.
 
-        They can only show that an output passes. There are none for a model with steps, which the jitter may cross.
+        There are none for a model with steps, which the jitter may cross.
         """
-        slopes: Slopes = [[None] * len(values) for values in self.native]
-        if any(_may_jump(node) for graph in self.replay.graphs for node in graph.nodes):
-            return slopes
-        runs = self.replay.run(self.samples, prepare=_jittered(0, _QUICK_JITTER, None))
-        for row, run, native in zip(slopes, runs, self.native, strict=True):
-            for at, (moved, value) in enumerate(zip(run.values, native, strict=False)):
-                if is_float(value) and moved.shape == value.shape:
-                    slope = ((moved.double() - value).abs() * (_QUICK_SHARE / _QUICK_JITTER)).nan_to_num(0.0, 0.0, 0.0)
-                    if slope.numel() and float(slope.max()) <= _STEEPEST_QUICK * typical(value.double()):
-                        row[at] = slope.clamp(min=typical(slope))
-        return slopes
+        if draw not in self._quick_slopes:
+            slopes: Slopes = [[None] * len(values) for values in self.native]
+            if not any(_may_jump(node) for graph in self.replay.graphs for node in graph.nodes):
+                runs = self.replay.run(self.samples, prepare=_jittered(draw, _QUICK_JITTER, None))
+                slopes = [list(map(_quick_slope, run.values, row)) for run, row in zip(runs, self.native, strict=True)]
+            self._quick_slopes[draw] = slopes
+        return self._quick_slopes[draw]
 
     @functools.cached_property
     def inner_slopes(self) -> Slopes:
@@ -233,6 +229,15 @@ def _terms(node: Any) -> Any:
 def _is_empty(node: fx.Node) -> bool:
     value = node.meta.get("val")
     return isinstance(value, torch.Tensor) and any(isinstance(size, int) and size == 0 for size in value.shape)
+
+
+def _quick_slope(moved: Any, value: Any) -> torch.Tensor | None:
+    if not is_float(value) or moved.shape != value.shape or not value.numel():
+        return None
+    slope = ((moved.double() - value).abs() * (_QUICK_SHARE / _QUICK_JITTER)).nan_to_num(0.0, 0.0, 0.0)
+    if slope.max() > _STEEPEST_QUICK * value.nan_to_num(0.0, 0.0, 0.0).abs().max():
+        return None
+    return slope.clamp(min=typical(slope))  # in one draw, many elements hardly move by mere chance
 
 
 def _may_jump(node: fx.Node) -> bool:

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import os
-from functools import partial
 
 import pytest
 import torch
@@ -26,6 +25,12 @@ def deep(widths=WIDTHS):
         nn.init.kaiming_normal_(linear.weight)
         layers += [linear, nn.ReLU()]
     return Subject(nn.Sequential(*layers[:-1]), [(torch.randn(16, widths[0]),)])
+
+
+def deep_and_normalized():
+    """The norm at the end takes most of a gain out again, as those of a transformer do."""
+    subject = deep([*WIDTHS, 256, 256, 256, 64])
+    return dataclasses.replace(subject, module=subject.module.append(nn.LayerNorm(64)))
 
 
 def is_cut(program):
@@ -65,9 +70,9 @@ def test_a_shallow_model_is_not_cut(run_case):
 
 @pytest.mark.parametrize("flow", [INT8, DYNAMIC])
 def test_a_gain_that_the_output_hides_fails_at_its_layer(run_case, lowering_by, flow):
-    faulty, deeper = lowering_by(with_gain(1.015), flow), partial(deep, [*WIDTHS, *[64] * 10])
-    assert run_case(faulty, deeper, cuts="nothing").verdict == "pass"
-    result = run_case(faulty, deeper)
+    faulty = lowering_by(with_gain(1.015), flow)
+    assert run_case(faulty, deep_and_normalized, cuts="nothing").verdict == "pass"
+    result = run_case(faulty, deep_and_normalized)
     assert result.verdict in ("imprecise", "mismatch") and result.stage == "compare"
     assert result.layer.startswith("4 (linear") and result.layer in result.message
 
