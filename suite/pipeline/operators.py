@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -76,18 +77,31 @@ def core_run(reference: Reference) -> CoreRun:
 
     Decomposing a real run is some 30 times quicker than tracing one.
     """
-    recorder = _CoreRecorder()
+    recorders: dict[str, _CoreRecorder] = {}  # by the text of a call. A model's blocks repeat, and are decomposed once
+    calls: Counter[str] = Counter()
 
     def record(node: fx.Node, function: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(node.target, torch._ops.HigherOrderOperator):  # the operators inside it come here by themselves
             return function(*args, **kwargs)
-        with recorder, enable_python_dispatcher():
+        text = repr((function, pytree.tree_map_only(torch.Tensor, _form, (args, kwargs))))
+        calls[text] += 1
+        if text in recorders:
+            return function(*args, **kwargs)
+        with recorders.setdefault(text, _CoreRecorder()), enable_python_dispatcher():
             return function(*args, **kwargs)
 
     with contextlib.suppress(Exception):  # a faulty decomposition is for the lower stage to report
         reference.replay.run(reference.samples[:1], Evaluator(call=record))
-    ops = {name for name in recorder.seen if name.startswith("aten.") and not name.startswith(BOOKKEEPING)}
-    return CoreRun(ops, sum(recorder.seen[name] for name in ops), recorder.work)
+    seen: Counter[str] = Counter()
+    for text, recorder in recorders.items():
+        seen.update({name: number * calls[text] for name, number in recorder.seen.items()})
+    ops = {name for name in seen if name.startswith("aten.") and not name.startswith(BOOKKEEPING)}
+    work = sum(recorder.work * calls[text] for text, recorder in recorders.items())
+    return CoreRun(ops, sum(seen[name] for name in ops), work)
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.stride()
 
 
 def _origins(node: fx.Node) -> set[str]:
