@@ -40,14 +40,21 @@ fetch() {
     repository archive "$baselines/$1" | tar -x -C baseline
 }
 
+# Stores the files that exist, and prints each as a line of a git tree.
+entries() {
+    local file blob
+    for file in "$@"; do
+        [ -f "$file" ] || continue
+        blob=$(repository hash-object -w --stdin <"$file")
+        printf '100644 blob %s\t%s\n' "$blob" "${file##*/}"
+    done
+}
+
 # publish FLOW stores baseline/, unless another night has stored one since `fetch`.
 publish() {
-    local name blob entries="" tree commit fetched
-    for name in results.jsonl run.json; do
-        blob=$(repository hash-object -w --stdin <"baseline/$name")
-        entries+=$(printf '100644 blob %s\t%s' "$blob" "$name")$'\n'
-    done
-    tree=$(printf %s "$entries" | repository mktree)
+    local lines tree commit fetched
+    lines=$(entries baseline/coverage/* | repository mktree)
+    tree=$({ entries baseline/results.jsonl baseline/run.json && printf '040000 tree %s\tcoverage\n' "$lines"; } | repository mktree)
     commit=$(repository -c user.name=nightly -c user.email=nightly@localhost commit-tree -m "The baseline of $1" "$tree")
     fetched=$(repository for-each-ref --format='%(objectname)' "$baselines/$1")
     repository push --quiet --force-with-lease="$baselines/$1:$fetched" "${STORE:-origin}" "$commit:$baselines/$1"
@@ -55,8 +62,9 @@ publish() {
 }
 
 # shard FLOW I/N [FLAG...] writes run/. Failing cases do not fail it, since `compare` judges them.
+# It records the lines that each case reaches, so that the baseline can be the base of a pull request.
 shard() {
-    local flags=(--flow "$1" --et-shard "$2" --et-report-dir run "${@:3}") status=0
+    local flags=(--flow "$1" --et-shard "$2" --et-coverage --et-report-dir run "${@:3}") status=0
     [ ! -d baseline ] || flags+=(--et-durations baseline --et-baseline baseline)
     cli run "${flags[@]}" || status=$?
     # 1 is also how tox says that it could not install.

@@ -13,7 +13,7 @@ from executorch.runtime import Runtime
 from etsuite.cases.case import Subject
 from etsuite.operators._opinfo_samples import database, subjects
 from etsuite.oracle.reference import Reference
-from etsuite.pipeline.operators import core_ops
+from etsuite.pipeline.operators import core_run
 
 _BUDGET = 450  # cases
 _TABLE = '''"""The OpInfo operators that make cases, on torch {version}. `_opinfo_survey` writes this file."""
@@ -37,7 +37,7 @@ def _is_within_reach(op: str) -> bool:
 
 def _lowers(subject: Subject) -> bool:
     program = torch.export.export(subject.module, subject.samples[0])
-    return all(map(_is_within_reach, core_ops(Reference(program, subject.samples, []))))
+    return all(map(_is_within_reach, core_run(Reference(program, subject.samples, [])).ops))
 
 
 def _wrapped(names: Iterable[str]) -> str:

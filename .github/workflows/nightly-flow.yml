@@ -46,6 +46,7 @@ jobs:
           path: |
             run/run.json
             run/results.jsonl
+            run/coverage
           overwrite: true
           retention-days: 7
 

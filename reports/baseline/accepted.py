@@ -130,6 +130,13 @@ class Baseline:
                 warnings.append(f"The baseline MATCHES NOTHING on {flow}, so nothing there is compared with it: {why}")
         return warnings
 
+    def verdict_of(self, flow: str, case: str) -> str:
+        """Return the verdict that this baseline or its fallback lists for a case by name, or nothing."""
+        entry = self._find(flow, case)
+        if entry:
+            return entry.verdict
+        return self.fallback.verdict_of(flow, case) if self.fallback else ""
+
     def lists(self, flow: str, case: str) -> bool:
         return bool(self._find(flow, case)) or any(entry.covers(flow, case) for entry in self.with_globs)
 
@@ -241,12 +248,17 @@ def load_baseline(paths: Sequence[Path], executorch: str, *, given_by_user: bool
 
 def baseline_of_run(run: Run, *, given_by_user: bool = True) -> Baseline:
     """Take each result that says something about the backend as accepted."""
-    entries = {result.key: _as_entry(result, run.info.seed) for result in run.results if result.conclusive}
-    baseline = Baseline(entries, notes=list(run.warnings), given_by_user=given_by_user, is_run=True)
+    baseline = baseline_of_results(run.results, run.info.seed)
+    baseline.notes, baseline.given_by_user = list(run.warnings), given_by_user
     baseline.partial = why_partial(run, shard_is_whole=True)
     if run.info.is_one_of_several:
         baseline.shard = run.info.shard
     return baseline
+
+
+def baseline_of_results(results: Iterable[Result], seed: int) -> Baseline:
+    entries = {result.key: _as_entry(result, seed) for result in results if result.conclusive}
+    return Baseline(entries, given_by_user=True, is_run=True, seed=seed)
 
 
 def _as_entry(result: Result, seed: int) -> Entry:

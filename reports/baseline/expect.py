@@ -350,5 +350,6 @@ def _groups(results: list[Result], everything: list[Result], policy: Policy) -> 
 def _by_details(results: list[Result], policy: Policy) -> list[list[Result]]:
     alike = defaultdict(list)
     for result in results:
-        alike[policy.details(result)].append(result)
-    return [alike[key] for key in sorted(alike, key=lambda d: (d.quantized_ops or 0, d.float_ops or 0, d.message))]
+        alike[policy.details(result), result.verdict].append(result)
+    order = sorted(alike, key=lambda key: (key[0].quantized_ops or 0, key[0].float_ops or 0, key[0].message, key[1]))
+    return [alike[key] for key in order]

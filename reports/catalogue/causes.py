@@ -15,7 +15,7 @@ from itertools import chain
 
 import msgspec
 
-from etsuite.reports.results.record import FAILING, WRONG_NUMBERS, Culprit, Result
+from etsuite.reports.results.record import FAILING, OUT_OF_BOUNDS, WRONG_NUMBERS, Culprit, Result
 from etsuite.reports.results.signatures import signature
 from etsuite.reports.results.text import clip, first_line, place, some, verdict_at
 from etsuite.reports.store.folder import Run
@@ -34,6 +34,7 @@ _RUNTIME_STATUS = re.compile(r":? \((?:[^()]|\(\))*0x[0-9a-f]+\)$")  # follows a
 # ("fault", its id), ("operator", "gelu"), ("axis", "float16"), ("message", its signature), ("flow", its name)
 # or ("unmet", the requirements)
 Trait = tuple[str, str]
+Group = tuple[Trait, list[Result]]
 
 
 @dataclass
@@ -105,7 +106,7 @@ class Cause:
         kind, name = self.trait
         axes = all_are + " and ".join(self.axes) if self.axes else ""
         if kind == "axis":
-            text, detail = axes, [some(self.operators)]
+            text, detail = " and ".join(self.axes), [some(self.operators)]
         elif kind == "operator":
             text, detail = name, [axes]
         elif kind == "unmet":
@@ -168,7 +169,9 @@ def group_causes(
         elif result.verdict == "unmet":
             groups[result.verdict, result.stage, fault, ("unmet", " and ".join(result.unmet)), None].append(result)
         elif result.verdict in WRONG_NUMBERS and not result.suite_error:
-            wrong[result.flow, result.verdict, result.stage, fault].append(result)
+            # How far off the numbers are differs from case to case of one bug.
+            verdict = "mismatch" if result.verdict in OUT_OF_BOUNDS else result.verdict
+            wrong[result.flow, verdict, result.stage, fault].append(result)
         else:
             # Where a case was when its time ran out is chance.
             culprit = None if result.verdict == "timeout" else result.culprit
@@ -178,10 +181,13 @@ def group_causes(
         # A case that the backend took says nothing for a portable kernel, and the reverse.
         delegated = {bool(result.delegates) for result in results}
         right = [r for r in judged[flow] if r.verdict not in WRONG_NUMBERS and bool(r.delegates) in delegated]
-        for trait, members in _explain(results, right):
+        for trait, members in _joined(list(_explain(results, right)), right):
             groups[verdict, stage, fault, trait, None] += members
 
-    causes = [Cause(*key[:4], results, key[4]) for key, results in groups.items()]
+    causes = []
+    for (worst, stage, fault, trait, culprit), results in groups.items():
+        only_imprecise = all(result.verdict == "imprecise" for result in results)
+        causes.append(Cause("imprecise" if only_imprecise else worst, stage, fault, trait, results, culprit))
     return sorted(causes, key=lambda c: (-len(c.results), c.verdict, c.stage, c.fault, c.trait, str(c.culprit)))
 
 
@@ -238,7 +244,7 @@ def _count_traits(results: list[Result]) -> Counter[Trait]:
     return Counter({(kind, name): number for kind, counts in kinds.items() for name, number in counts.items()})
 
 
-def _explain(wrong: list[Result], right: list[Result]) -> Iterator[tuple[Trait, list[Result]]]:
+def _explain(wrong: list[Result], right: list[Result]) -> Iterator[Group]:
     """Cover one flow's wrong results with few traits, taking first the one that holds most of them and fewest right."""
     if len(wrong) > len(right) and _spread_over_plain_cases(wrong):
         yield ("flow", wrong[0].flow), wrong
@@ -280,6 +286,25 @@ def _explain(wrong: list[Result], right: list[Result]) -> Iterator[tuple[Trait, 
 
     for result in left.values():
         yield ("message", signature(result.message)), [result]
+
+
+def _joined(groups: list[Group], right: list[Result]) -> list[Group]:
+    """Join the groups whose cases all have one operator.
+
+    A bug that needs a layout or a neighbour fails few of its operator's cases, so each neighbour looks guiltier.
+    """
+    innocent = _count_traits(right)
+    while True:
+        holders = defaultdict(list)
+        for group in groups:
+            for operator in set.intersection(*(set(result.about) for result in group[1])):
+                holders[operator].append(group)
+        shared = [operator for operator, own in holders.items() if len(own) > 1]
+        if not shared:
+            return groups
+        cases = {operator: [result for _, members in holders[operator] for result in members] for operator in shared}
+        best = max(shared, key=lambda operator: (len(cases[operator]), -innocent["operator", operator], operator))
+        groups = [(("operator", best), cases[best]), *(group for group in groups if group not in holders[best])]
 
 
 def _spread_over_plain_cases(wrong: list[Result]) -> bool:

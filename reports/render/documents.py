@@ -3,10 +3,11 @@
 from etsuite.reports.baseline.diff import Diff
 from etsuite.reports.render.attention import alarms, changes, new_and_known, not_checked
 from etsuite.reports.render.diff import diff_json, diff_markdown
+from etsuite.reports.render.edit_summary import edit_summary
 from etsuite.reports.render.layout import Table, cause_table, tally
 from etsuite.reports.render.tables import TITLES, make_table
 from etsuite.reports.results.text import markdown
-from etsuite.reports.store.files import STORED_TABLES, replace_file
+from etsuite.reports.store.files import EDIT_SUMMARY, STORED_TABLES, replace_file
 from etsuite.reports.store.folder import Run
 
 _ROW_LIMITS = (None, 1000, 300, 100, 30, 10, 3, 0)
@@ -33,6 +34,8 @@ def provenance(run: Run) -> str:
 def write_tables(run: Run) -> None:
     """Write summary.md, and each table as Markdown and CSV, into the run's folder."""
     files = {"summary.md": "\n".join(_markdown_alarms(run) + _markdown_sections(_summary_sections(run)))}
+    if run.info.edits:
+        files[EDIT_SUMMARY] = edit_summary(run)
     for name in STORED_TABLES:
         table = make_table(run, name)
         files[f"{name}.md"] = f"## {TITLES[name]}\n\n{table.markdown()}"

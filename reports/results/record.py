@@ -28,6 +28,7 @@ AtFault = Literal["", "case", "export", "quantizer", "backend", "portable kernel
 STAGES = ("build", "reference", "quantize", "export", "lower", "serialize", "run", "compare")
 STRETCHES = "stretches"  # follows the stages for a deep model. It has its time, and is never the stage of a verdict
 _LOST = {"delegation_lost": "delegation", "quantization_lost": "quantization", "not_executed": "execution"}
+OLD_FAULT = "an old fault: it does no better on the backend's recorded text"  # as a result's `known`
 AFTER_QUANTIZING = "already after quantizing,"  # starts the message of a fault that the quantized graph has too
 
 
@@ -94,6 +95,7 @@ class Result(msgspec.Struct, kw_only=True):
     traceback: str = ""  # of an error as Python prints it, or the Python stack at a crash or a timeout
     output: int | None = None  # the position of the output that is wrong
     layer: str = ""  # of a deep model, the first that the backend gets wrong: "layer1.0.conv2 (conv2d, relu)"
+    edits: list[str] = []  # of a failure under --et-changed: the edited places that it came to, the rarest first
     unmet: list[str] = []  # the requirements that it misses: "accuracy>=0.95"
     signal: str = ""  # that ended a crashed process: "SIGSEGV"
 
@@ -234,6 +236,7 @@ COLUMNS = [
     Column("owner", "Owner", in_results=False),
     Column("layer", "Layer"),
     Column("unmet", in_accuracy=True),
+    Column("edits", "Edits that it reaches", in_results=False),
 ]
 
 
@@ -255,6 +258,9 @@ class RunInfo(msgspec.Struct, kw_only=True):
     selection: str = ""  # a digest of the whole plan before sharding: equal in shards that belong together
     plan: dict[str, list[str]] = {}  # flow -> case ids; a test's later calls add results named "id#2", "id#3"
     deselected: list[str] = []  # ids of cases that exist, and that the selection left out; `*` ends a family of ids
+    left_out: int = 0  # how many selected cases --et-minutes had no time for. They are among `deselected`
+    edits: list[str] = []  # of --et-changed: each place that was edited, as FILE:LINE
+    unchecked_changes: list[str] = []  # of --et-changed: those that no passing case ran
     narrowed_by: list[str] = []  # arguments that kept cases from being collected, so that `deselected` lacks them
     warnings: list[str] = []  # that every report of the run repeats, such as a baseline that matched nothing
     gaps: list[str] = []  # why the run cannot show that nothing is worse than in its baseline. Any one fails it

@@ -15,7 +15,8 @@ INFO_FILE = "run.json"
 RESULTS_FILE = "results.jsonl"
 PAGE_FILE = "report.html"  # which `etsuite report` may write again, with a baseline
 STORED_TABLES = ("verdicts", "operators", "accuracy", "delegation")
-TABLE_FILES = ("summary.md", *(f"{name}.{kind}" for name in STORED_TABLES for kind in ("md", "csv")))
+EDIT_SUMMARY = "changes.md"  # of a run with --et-changed
+TABLE_FILES = ("summary.md", EDIT_SUMMARY, *(f"{name}.{kind}" for name in STORED_TABLES for kind in ("md", "csv")))
 COVERAGE_FOLDER = "coverage"
 _ARTIFACTS = "artifacts"
 

@@ -79,21 +79,26 @@ class Call:
         # Trying a sample would move the state.
         unchecked = bool(tags & {ZERO_OUTPUT, "state"})
         for _ in range(_ATTEMPTS):
-            module = _module_class(len(self.inputs))(self).eval()
-            found = [self._draw(turn) if unchecked else self._draw_live(module, turn) for turn in range(count)]
+            module = self.make_module()
+            found = [self.draw(turn) if unchecked else self._draw_live(module, turn) for turn in range(count)]
             if None not in found:
                 break
-        samples = [self._draw(turn) if sample is None else sample for turn, sample in enumerate(found)]
-        calibration = [*samples, *(self._draw(0) for _ in range(_EXTRA_CALIBRATION))]
+        samples = [self.draw(turn) if sample is None else sample for turn, sample in enumerate(found)]
+        calibration = [*samples, *(self.draw(0) for _ in range(_EXTRA_CALIBRATION))]
         shapes = self._dynamic_shapes() if "dynamic" in tags else None
         return Subject(module, samples, dynamic_shapes=shapes, calibration=calibration)
 
-    def _draw(self, turn: int) -> Inputs:
+    def make_module(self) -> nn.Module:
+        """Return the module, with newly drawn weights."""
+        return _module_class(len(self.inputs))(self).eval()
+
+    def draw(self, turn: int = 0) -> Inputs:
+        """Return a sample. `turn` picks the dynamic sizes."""
         return tuple(spec.value if isinstance(spec, scalar_input) else spec.make(turn) for spec in self.inputs)
 
     def _draw_live(self, module: nn.Module, turn: int) -> Inputs | None:
         for _ in range(_ATTEMPTS):
-            sample = self._draw(turn)
+            sample = self.draw(turn)
             with torch.no_grad():
                 outputs = module(*(x.clone() if isinstance(x, torch.Tensor) else x for x in sample))
             filled = [out for out in tree_leaves(outputs) if isinstance(out, torch.Tensor) and out.numel()]

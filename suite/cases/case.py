@@ -19,6 +19,7 @@ Inputs = tuple[Any, ...]
 Scorer = Callable[[list[list[Any]], list[list[Any]]], Mapping[str, float]]
 
 ZERO_OUTPUT = "zero_output"  # the tag of a case whose right answer is all zeros by design
+GENERATED = "generated"  # the tag of a case that nobody declared: a generated network or call
 CAME_QUANTIZED = "came_quantized"  # the tag that a case gets if its module has dequantize nodes
 STRETCH = "stretch"  # the tag of a case that is a few layers of a deep model
 
@@ -82,6 +83,14 @@ class Cases:
 
     def __iter__(self) -> Iterator[Case]:
         return iter(self._source())
+
+
+def split_id(case_id: str) -> tuple[str, list[str]]:
+    """Return the declared case that a generated call starts from, and its choices. Any other id has no choices."""
+    start, *labels = case_id.removesuffix("]").split("+")
+    if not labels or not case_id.endswith("]"):
+        return case_id, []
+    return f"{start}]", labels
 
 
 def case_seed(seed: int, case_id: str) -> int:

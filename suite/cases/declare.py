@@ -181,14 +181,15 @@ def _label(key: str, value: Any) -> str:
     if key == "shape":
         return show_shape(value)
     if key == "dtype":
-        return _show(key, value)
-    return key if value is True else f"{key}={_show(key, value)}"
+        return show_value(key, value)
+    return key if value is True else f"{key}={show_value(key, value)}"
 
 
-def _show(key: str, value: Any) -> str:
+def show_value(key: str, value: Any) -> str:
+    """Return a value as it stands in an id. `key` names it in the error, if it has no such form."""
     if isinstance(value, list | tuple):
         # A trailing x tells a one-element list from its element.
-        return "x".join(_show(key, item) for item in value) + ("x" if len(value) == 1 else "") or "empty"
+        return "x".join(show_value(key, item) for item in value) + ("x" if len(value) == 1 else "") or "empty"
     if isinstance(value, dynamic):
         return value.name
     text = str(value).removeprefix("torch.")

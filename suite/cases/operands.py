@@ -91,14 +91,14 @@ class LayerSpec:
         module = self.factory(*self.args, **self.kwargs)
         with torch.no_grad():
             for name, value in (*module.named_parameters(), *module.named_buffers()):
-                if domain := _live_values(name.rpartition(".")[2], value):
+                if domain := live_values(name.rpartition(".")[2], value):
                     value.copy_(domain.draw(tuple(value.shape), value.dtype))
         if self.channels_last:
             module.to(memory_format=torch.channels_last)
         return module.to(self.dtype).eval()
 
 
-def _live_values(name: str, value: torch.Tensor) -> Domain | None:
+def live_values(name: str, value: torch.Tensor) -> Domain | None:
     """Default initialisation makes a norm the identity, so a kernel that ignored its operands would pass."""
     if name == "running_var":
         return between(0.3, 2.5)

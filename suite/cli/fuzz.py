@@ -29,6 +29,7 @@ def fuzz(
     dynamic: Annotated[bool, typer.Option("--dynamic", help="Give the inputs a dynamic batch.")] = False,
     channels_last: Annotated[bool, typer.Option("--channels-last", help="Give channels_last inputs.")] = False,
     float16: Annotated[bool, typer.Option("--float16", help="Use half precision.")] = False,
+    calls: Annotated[bool, typer.Option("--calls", help="Run generated calls of single operators instead.")] = False,
     reached: Annotated[
         Path | None, typer.Option(metavar="RUN", help="A run with --et-coverage: favour the lines that it missed.")
     ] = None,
@@ -42,17 +43,21 @@ def fuzz(
         raise UsageError("say when to stop, with --graphs N or --minutes M")
     if minutes is not None and not 0 < minutes < math.inf:
         raise UsageError(f"--minutes {minutes}: give a number above 0")
+    if calls and (dynamic or channels_last or float16):
+        raise UsageError("--calls chooses sizes, layouts and dtypes by itself. Leave out the options for networks.")
     watch_reads()  # a file that the flow reads must not change either, if the run is to go on later
     chosen = one_flow(flow, "Fuzz")
     require([chosen])
 
-    from etsuite.fuzz.state import Settings, open_state
+    from etsuite.fuzz.state import CALLS, Settings, open_state
     from etsuite.reach.store import load_parts
     from etsuite.reach.summary import combine
 
     catalogue = load_catalogue()
     lines = combine(load_parts(reached)).lines if reached else {}
     options = tuple(name for name, is_on in zip(OPTIONS, (dynamic, channels_last, float16), strict=True) if is_on)
+    if calls:
+        options = (CALLS,)
     versions = {name: importlib.metadata.version(name) for name in ("executorch", "torch")}
     with writing(out):
         out.mkdir(parents=True, exist_ok=True)

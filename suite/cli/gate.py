@@ -7,6 +7,7 @@ import typer
 
 from etsuite.cli.common import Verbose, print_json, row_limit, warn, width
 from etsuite.cli.stored import Runs, WholeJson, diff_stored, load, load_run_or_path, stored_flow
+from etsuite.reach.store import copy_parts
 from etsuite.reports.baseline.diff import Diff, next_baseline
 from etsuite.reports.baseline.entries import Entry
 from etsuite.reports.baseline.figures import load_thresholds
@@ -85,6 +86,7 @@ def accept(
     accepted = can_be_forced and (force or not found.regressed)
     if accepted:
         save_run(next_baseline(old if isinstance(old, Run) else None, found, out))
+        copy_parts([run], out)  # so that the baseline can be the base of --et-changed
     if as_json:
         print_json(diff_json(found) | {"accepted": accepted})
     else:

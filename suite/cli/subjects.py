@@ -38,10 +38,13 @@ def find_case(target: str, draws: int = 0) -> Case:
         if len(graphs := GraphId.parse(target)) > 1:
             raise UsageError(f"{target} is a range. Name one graph, such as {graphs[0]}.")
         return graph_case(graphs[0])
+    from etsuite.cases.generated.crossing import call_with_id  # it imports torch
+
     cases = {case.id: case for case in (*built_in_cases(), *_opinfo_cases())}
-    if target not in cases:
+    case = cases.get(target) or call_with_id(target, cases)
+    if case is None:
         raise UsageError(f"{target} is no FILE.py:FUNCTION, FILE.pt2 or built-in case.{suggest(target, cases)}")
-    return cases[target]
+    return case
 
 
 def _opinfo_cases() -> Iterator[Case]:

@@ -16,9 +16,10 @@ from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import UsageError
 from etsuite.fuzz import summary
 from etsuite.fuzz.choosing import Candidate, Chooser
-from etsuite.fuzz.state import Cause, State
+from etsuite.fuzz.state import CALLS, Cause, State
 from etsuite.fuzz.triage import SEED, Triage, relabel
-from etsuite.graphs.generator import graph_case, sketch_of
+from etsuite.graphs.generator import sketch_of
+from etsuite.graphs.ids import GraphId
 from etsuite.pipeline.job import Job, Listener
 from etsuite.reach import REACH, files
 from etsuite.reach.changes import find_changes
@@ -26,10 +27,11 @@ from etsuite.reach.snapshot import take_snapshot
 from etsuite.reach.store import PartWriter, has_parts, load_parts
 from etsuite.reach.tracer import Reach
 from etsuite.reach.tracker import Tracker
-from etsuite.reduce.reduction import Reducer
+from etsuite.reduce.reduction import NotReduced, Reducer
 from etsuite.reports.catalogue.faults import Catalogue
 from etsuite.reports.results.record import FAILING, Result
 from etsuite.reports.results.text import first_line, some
+from etsuite.sketch.graph import Sketch
 
 _TRACED = 4  # one graph in so many, since tracing makes it take half as long again
 _MOST_UNUSABLE = 10  # graphs in a row that fail before the flow has a part in them
@@ -115,11 +117,11 @@ class Campaign:
             started = time.thread_time()
             candidate = self._chooser.choose()
             state.count_work("generating", time.thread_time() - started)
-            state.unfinished.append(candidate.id.number)
+            state.unfinished.append(candidate.number)
             return candidate
 
     def _try(self, candidate: Candidate, reducer: Reducer, triage: Triage) -> None:
-        case, listener = graph_case(candidate.id), Listener()
+        case, listener = candidate.case, Listener()
         job = Job(case, self._flow, SEED, traced=self._state.graphs % _TRACED == 0)
         result = reducer.pool.run_once(job, listener=listener)
         started = time.monotonic()
@@ -128,15 +130,26 @@ class Campaign:
         with self._lock:
             self._code.record(case.id, reach)
         if result.verdict in FAILING and not _is_unusable(result):
-            with self._lock:  # it draws from torch's global generator
-                torch.default_generator.manual_seed(case_seed(SEED, case.id))
-                sketch = sketch_of(candidate.id)
+            try:
+                sketch = self._sketch_of(candidate, reducer)
+            except NotReduced as reason:
+                result.verdict, result.message = "invalid", str(reason)
+        if result.verdict in FAILING and not _is_unusable(result):
             cause = triage.cause_of(case, sketch, result)
             failed_of = cause.key
         with self._lock:
             self._state.count_work("shrinking", time.monotonic() - started)
             self._chooser.learn(candidate, failed_of, reach.lines if reach else {})
             self._record(candidate, result, cause)
+
+    def _sketch_of(self, candidate: Candidate, reducer: Reducer) -> Sketch:
+        """Return a candidate as plain data. A network is made of that, and a call has to be exported."""
+        options = self._state.settings.options
+        if CALLS in options:
+            return reducer.capture(candidate.case, SEED)[1]
+        with self._lock:  # it draws from torch's global generator
+            torch.default_generator.manual_seed(case_seed(SEED, candidate.case.id))
+            return sketch_of(GraphId(candidate.number, options))
 
     def _record(self, candidate: Candidate, result: Result, cause: Cause | None) -> None:
         state, unusable = self._state, _is_unusable(result)
@@ -145,7 +158,7 @@ class Campaign:
             raise CannotFuzz(f"{result.case} is {result.verdict} at {result.stage}: {first_line(result.message)}")
         verdict = "invalid" if unusable else result.verdict
         state.verdicts[verdict] = state.verdicts.get(verdict, 0) + 1
-        state.unfinished.remove(candidate.id.number)
+        state.unfinished.remove(candidate.number)
         building = result.stage_seconds.get("build", 0.0)
         state.count_work("generating", building)
         state.count_work("running", result.seconds - building)

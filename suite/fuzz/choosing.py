@@ -1,12 +1,16 @@
 """Chooses the next graph. An id always gives the same graph, so all steering is a choice among ids."""
 
+import functools
 import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from etsuite.fuzz.state import State
-from etsuite.graphs.generator import network_of
+from etsuite.cases.case import Case
+from etsuite.cases.catalogue import built_in_cases
+from etsuite.cases.generated.crossing import random_call
+from etsuite.fuzz.state import CALLS, State
+from etsuite.graphs.generator import graph_case, network_of
 from etsuite.graphs.ids import GraphId
 from etsuite.operator_facts import short_op
 from etsuite.reports.catalogue.faults import Fault
@@ -21,7 +25,8 @@ _AVOIDED = 0.9  # of such graphs. The rest keep the count of its hits alive
 
 @dataclass
 class Candidate:
-    id: GraphId
+    number: int
+    case: Case
     graph: Graph
     known: list[str]  # the known patterns that it has
 
@@ -57,7 +62,7 @@ class Chooser:
             candidate = self.look_at(self._state.draw_number())
             if not self._steer:
                 return candidate
-            if self._is_risky(candidate) and random.Random(candidate.id.number).random() < _AVOIDED:
+            if self._is_risky(candidate) and random.Random(candidate.number).random() < _AVOIDED:
                 self._state.avoided += 1
                 continue
             kept.append(candidate)
@@ -66,12 +71,20 @@ class Chooser:
         return max(kept or [candidate], key=self._promise)
 
     def look_at(self, number: int) -> Candidate:
-        graph_id = GraphId(number, self._state.settings.options)
-        graph = graph_of(network_of(graph_id).steps)
+        if CALLS in self._state.settings.options:
+            case = random_call(self._declared, number)
+            graph = {"call": Node(short_op(case.ops[0]), ())}
+        else:
+            graph_id = GraphId(number, self._state.settings.options)
+            case, graph = graph_case(graph_id), graph_of(network_of(graph_id).steps)
         known = dict(self._catalogued)
         for cause in self._state.causes:
             known[cause.key] = [*known.get(cause.key, ()), *cause.patterns]
-        return Candidate(graph_id, graph, [key for key, patterns in known.items() if _has_any(graph, patterns)])
+        return Candidate(number, case, graph, [key for key, patterns in known.items() if _has_any(graph, patterns)])
+
+    @functools.cached_property
+    def _declared(self) -> list[Case]:
+        return sorted((case for case in built_in_cases() if case.ops), key=lambda case: case.id)
 
     def learn(self, candidate: Candidate, failed_of: str, lines: Mapping[str, int]) -> None:
         """`failed_of` names its cause, as `known` does. `lines` are those that it reached, if it was traced."""

@@ -12,6 +12,7 @@ from etsuite.reports.store.files import replace_file, writing
 
 STATE_FILE = "fuzz.json"
 FINDINGS_FILE = "findings.json"
+CALLS = "calls"  # as the only option: generated calls of single operators, in the place of networks
 _FORMAT = 1
 _GRAPHS_PER_SEED = 1_000_000
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from etsuite.cases.case import Case, Subject
+from etsuite.cases.case import GENERATED, Case, Subject
 from etsuite.cases.values import between
 from etsuite.graphs.ids import GraphId
 from etsuite.graphs.network import BATCH, HIGH, LOW, Network, Unfit, Value
@@ -67,7 +67,7 @@ def sketch_of(graph: GraphId) -> Sketch:
 
 def graph_case(graph: GraphId) -> Case:
     """Its operators are read from the exported graph, so that listing cases generates nothing."""
-    return Case(str(graph), partial(_build, graph), tags=frozenset({"generated", "chain", *graph.options}), smoke=False)
+    return Case(str(graph), partial(_build, graph), tags=frozenset({GENERATED, "chain", *graph.options}), smoke=False)
 
 
 def _build(graph: GraphId) -> Subject:

@@ -5,6 +5,8 @@ After `lower`, that graph holds what was left on the CPU. An operator is a short
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from etsuite.flow.definition import Stage, Trial
@@ -21,6 +23,7 @@ def _require(holds: object, message: str) -> None:
 
 
 def _operators(trial: Trial) -> list[str]:
+    """Return the overload of each node of the newest graph."""
     from etsuite.evaluator.nodes import nodes_of, op_name
 
     modules: list[Any]
@@ -30,7 +33,8 @@ def _operators(trial: Trial) -> list[str]:
         modules = [trial.program.graph_module]
     else:
         modules = list(trial.quantized_methods.values()) or [trial.float_program.graph_module]
-    return sorted({name for module in modules for node in nodes_of(module.graph, module) if (name := op_name(node))})
+    names = (op_name(node) for module in modules for node in nodes_of(module.graph, module))
+    return sorted(filter(None, names))
 
 
 def _matching(op: str, names: list[str]) -> list[str]:
@@ -43,23 +47,47 @@ def ops_present(*ops: str) -> Stage:
     def check(trial: Trial) -> None:
         names = _operators(trial)
         for op in ops:
-            _require(_matching(op, names), f"{op} is not in the graph, which has: {', '.join(names) or 'nothing'}")
+            _require(_matching(op, names), f"{op} is not in the graph, which has: {_listed(names)}")
 
     return check
 
 
 def ops_absent(*ops: str) -> Stage:
     def check(trial: Trial) -> None:
-        import torch
-
-        names = _operators(trial)
-        # A misspelt operator would be absent from every graph.
-        known = [name.replace("::", ".") + "." for name in torch._C._dispatch_get_all_op_names()]
         for op in ops:
-            _require(_matching(short_op(op), known), f"there is no operator named {op}")
-            _require(not (found := _matching(op, names)), f"the graph still has {', '.join(found)}")
+            _require_known(op)
+            found = _matching(op, _operators(trial))
+            _require(not found, f"the graph still has {_listed(found)}")
 
     return check
+
+
+def op_counts(counts: Mapping[str, int]) -> Stage:
+    """Check that the graph has exactly so many nodes of each of these operators. Others are not counted."""
+
+    def check(trial: Trial) -> None:
+        names = _operators(trial)
+        for op, wanted in counts.items():
+            _require_known(op)
+            found = len(_matching(op, names))
+            _require(
+                found == wanted, f"{op} is in the graph {found} times, expected {wanted}. It has: {_listed(names)}"
+            )
+
+    return check
+
+
+def _require_known(op: str) -> None:
+    """A misspelt operator would be absent from every graph."""
+    import torch
+
+    known = [name.replace("::", ".") + "." for name in torch._C._dispatch_get_all_op_names()]
+    _require(_matching(short_op(op), known), f"there is no operator named {op}")
+
+
+def _listed(names: list[str]) -> str:
+    counts = Counter(names)
+    return ", ".join(name if number == 1 else f"{name} x{number}" for name, number in counts.items()) or "nothing"
 
 
 def delegate_count(number: int) -> Stage:

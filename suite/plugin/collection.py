@@ -10,13 +10,13 @@ from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
 import pytest
 
 from etsuite import graphs
-from etsuite.cases.case import Case, Cases, case_seed
+from etsuite.cases.case import Case, Cases, case_seed, split_id
 from etsuite.cases.catalogue import cases_in
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import UsageError, suggest
@@ -27,6 +27,10 @@ from etsuite.plugin.arguments import OPINFO_PREFIX, narrowing_arguments, take_bu
 from etsuite.plugin.execution import SLOT, Executor, Slot
 from etsuite.plugin.messages import Message, Plan, Refusal, Shared
 from etsuite.reports.results.record import Key
+
+if TYPE_CHECKING:
+    from etsuite.plugin.aiming import Ranking
+    from etsuite.reach.selection import Choice
 
 
 def item_name(case: Case, flow: TestFlow) -> str:
@@ -70,8 +74,12 @@ class GeneratedGraphs(BuiltInModule):
         return self.ihook.pytest_pycollect_makeitem(collector=self, name="graphs", obj=cases)
 
 
-if TYPE_CHECKING:
-    from etsuite.reach.selection import Choice
+class _Declared(NamedTuple):
+    """A case, the file that holds it, and the `Case` or `Cases` there that it came from."""
+
+    case: Case
+    collector: pytest.Module
+    source: object
 
 
 class Collector:
@@ -103,6 +111,8 @@ class Collector:
         self._selection = ""
         self._selected: set[Key] = set()  # in all shards
         self._choice: Choice | None = None
+        self._declared: dict[str, _Declared] = {}  # by id: every case that was seen, in any tier
+        self._rankings: dict[str, Ranking] = {}  # by flow
         self._refused = False
 
     @pytest.hookimpl(wrapper=True)
@@ -162,15 +172,24 @@ class Collector:
         for case in cases_in(obj):
             self._seen_ids.add(case.id)
             self._seen_ops.update(map(short_op, case.ops))
+            self._declared.setdefault(case.id, _Declared(case, collector, obj))
             for flow in self._flows:
-                name = item_name(case, flow)
-                if self._wanted(collector, case, flow, name):
-                    run = partial(self._executor.run, case=case)
-                    item = CaseItem.from_parent(collector, name=name, source=obj, run=run)
-                    item.stash[SLOT] = Slot(flow, case.id, case, isinstance(collector, BuiltInModule))
-                    self._mark(item, case)
-                    items.append(item)
+                if self._wanted(collector, case, flow, item_name(case, flow)):
+                    items.append(self._item(_Declared(case, collector, obj), flow))
         return items
+
+    def _item(self, declared: _Declared, flow: TestFlow) -> pytest.Item:
+        case, collector, source = declared
+        run = partial(self._executor.run, case=case)
+        item = CaseItem.from_parent(collector, name=item_name(case, flow), source=source, run=run)
+        item.stash[SLOT] = Slot(flow, case.id, case, isinstance(collector, BuiltInModule))
+        self._mark(item, case)
+        return item
+
+    def _added_item(self, case: Case, flow: TestFlow) -> pytest.Item:
+        """Return the item of a case that no tier holds. A generated call goes with the case that it starts from."""
+        declared = self._declared.get(case.id) or self._declared[split_id(case.id)[0]]
+        return self._item(declared._replace(case=case), flow)
 
     def _wanted(self, collector: pytest.Module, case: Case, flow: TestFlow, name: str) -> bool:
         entry = self._built_in.get(collector.nodeid) if isinstance(collector, BuiltInModule) else None
@@ -194,6 +213,61 @@ class Collector:
                 self._config.addinivalue_line("markers", f"{tag}: an etsuite tag")
             item.add_marker(tag)
 
+    @pytest.hookimpl(tryfirst=True, specname="pytest_collection_modifyitems")
+    def pytest_collection_modifyitems_first(self, items: list[pytest.Item]) -> None:
+        """Add generated and aimed cases before `-k` and `-m` choose."""
+        for case in self._named_calls():
+            self._seen_ids.add(case.id)
+            items += [self._added_item(case, flow) for flow in self._flows]
+        if self._shared.recording or self._config.option.et_minutes:
+            for flow in self._flows:
+                self._rankings[flow.name] = ranking = self._rank(flow, items)
+                items += [self._added_item(case, flow) for case in ranking.added]
+
+    def _named_calls(self) -> list[Case]:
+        """Return the generated calls that --et-case names."""
+        named = sorted(case_id for case_id in self._ids - self._seen_ids if split_id(case_id)[1])
+        if not named:
+            return []
+        from etsuite.cases.generated.crossing import call_with_id
+
+        declared = {case_id: found.case for case_id, found in self._declared.items()}
+        return [case for case_id in named if (case := call_with_id(case_id, declared))]
+
+    def _rank(self, flow: TestFlow, items: list[pytest.Item]) -> Ranking:
+        from etsuite.plugin import aiming  # it imports NumPy
+
+        option, recording = self._config.option, self._shared.recording
+        slots = [item.stash[SLOT] for item in items if SLOT in item.stash and item.stash[SLOT].flow is flow]
+        collected = {slot.case_id: slot.case for slot in slots}
+        # Only what every shard reads alike may decide the order.
+        seconds, about = (recording.seconds, recording.about) if recording else (self._shared.shard_durations, {})
+        known = aiming.Knowledge(
+            {case: taken for (name, case), taken in seconds.items() if name == flow.name},
+            {case: ops for (name, case), ops in about.items() if name == flow.name},
+            partial(self._shared.baseline.verdict_of, flow.name),
+        )
+        if not recording or not self.edit_loop or not self.edit_loop.changes[flow.name].edits:
+            return aiming.rank(collected, known)
+        aim = self.edit_loop.aim(flow.name)
+        if self._ops or self._ids or option.et_tier or any("::" in argument for argument in self._narrowed_by):
+            return aiming.rank(collected, known, aim)  # the user has said which cases
+        spare = {case_id: found.case for case_id, found in self._declared.items() if case_id not in collected}
+        workers = getattr(self._config, "workerinput", {}).get("workercount", 1)
+        minutes = option.et_minutes and option.et_minutes * workers
+        beyond_text = self.edit_loop.changes[flow.name].beyond_text
+        ranking = aiming.rank_and_add(collected, spare, known, aim, minutes, generates=not beyond_text)
+        if beyond_text:
+            ranking.lines.append(
+                f"no call is generated and no old fault is told from a new one, since {beyond_text[0]}"
+            )
+        return ranking
+
+    def _by_worth(self, items: list[pytest.Item]) -> list[pytest.Item]:
+        """Sort items by their flow's ranking. Several flows take turns, so that a time limit cuts all alike."""
+        turns = {(flow, case): at for flow, ranking in self._rankings.items() for at, case in enumerate(ranking.order)}
+        return sorted(items, key=lambda item: turns.get(item.stash[SLOT].key, 0) if SLOT in item.stash else -1)
+
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         try:
@@ -208,8 +282,10 @@ class Collector:
             kept = planning.shard(kept, shard[0], shard[1], self._shared.shard_durations)
         if dropped := set(items).difference(kept):
             self._config.hook.pytest_deselected(items=list(dropped))
-        longest_first = hasattr(self._config, "workerinput") and not self._choice
-        items[:] = planning.order(kept, self._flows, self._shared.durations if longest_first else None)
+        longest_first = hasattr(self._config, "workerinput") and not self._rankings
+        if not self._config.option.et_minutes:
+            kept = planning.order(kept, self._flows, self._shared.durations if longest_first else None)
+        items[:] = kept
 
     def _select(self, items: list[pytest.Item]) -> list[pytest.Item]:
         for flag, wanted, seen in (("--et-op", self._ops, self._seen_ops), ("--et-case", self._ids, self._seen_ids)):
@@ -224,6 +300,8 @@ class Collector:
                 i for i in items if isinstance(i, CaseItem) or (SLOT in i.stash and i.stash[SLOT].case_id in self._ids)
             ]
         items = _without_repeats(items)
+        if self._rankings:
+            items = self._by_worth(items)
         return self._select_changed(items) if self._shared.recording else items
 
     def _select_changed(self, items: list[pytest.Item]) -> list[pytest.Item]:
@@ -232,7 +310,9 @@ class Collector:
         cases = {item.stash[SLOT].key: item for item in items if SLOT in item.stash}
         if not cases:
             return items
-        self._choice = self.edit_loop.choose({key: item.path for key, item in cases.items()})
+        added = {(flow, case.id) for flow, ranking in self._rankings.items() for case in ranking.added}
+        self._choice = self.edit_loop.choose({key: item.path for key, item in cases.items()}, added)
+        self._choice.lines += [f"  {line}" for ranking in self._rankings.values() for line in ranking.lines]
         return [*(cases[key] for key in self._choice.cases), *(item for item in items if SLOT not in item.stash)]
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:

@@ -3,6 +3,7 @@
 import bdb
 import contextlib
 import dataclasses
+import functools
 import gc
 import os
 import shlex
@@ -22,6 +23,7 @@ from etsuite.pipeline.evidence import causes
 from etsuite.pipeline.job import DEFAULT_STAGES, Job, StageList
 from etsuite.plugin.failure_text import can_be_explained, explain_command
 from etsuite.plugin.messages import Finished, Message, Shared, TestEnded, TestStarted, call_id
+from etsuite.plugin.old_faults import OldFaults, held_against
 from etsuite.plugin.options import runs_tests
 from etsuite.plugin.patches import unseen_by_workers
 from etsuite.reports.catalogue.faults import load_catalogue
@@ -78,6 +80,7 @@ class Executor:
             from etsuite.plugin import edit_loop
 
             self.edit_loop = edit_loop.EditLoop(config, flows, shared.recording)
+        self._flows, self._tick = flows, tick
         self._pool = self._start_pool(flows, tick)
         self._catalogue = load_catalogue()  # while the zygote starts
 
@@ -87,18 +90,33 @@ class Executor:
             config.add_cleanup(gc.unfreeze)  # or native modules report what collection froze as leaks, at exit
             with _output_dropped(config):  # the imports print warnings that a worker keeps to itself
                 return InProcess(flows, option.et_stock, self._keep_error)
-        settings = Settings(
-            stock=option.et_stock, rerun=not option.et_no_rerun, timeout=option.et_timeout, timeout_flag="--et-timeout"
-        )
-        if option.et_memory:
-            settings = dataclasses.replace(settings, memory=int(option.et_memory * 2**30))
-        if self.edit_loop:
-            settings = dataclasses.replace(settings, traced=self.edit_loop.traced())
-        pool = Pool(flows, settings, tick)
+        pool = Pool(flows, self._settings(), tick)
         config.add_cleanup(pool.close)
         if runs_tests(config):
             pool.supervisor(flows[0], option.et_stock)  # it imports the backend while pytest collects
         return pool
+
+    def _settings(self) -> Settings:
+        option = self._config.option
+        settings = Settings(
+            stock=option.et_stock,
+            rerun=not option.et_no_rerun,
+            reruns_stock=not option.et_minutes,
+            timeout=option.et_timeout,
+            timeout_flag="--et-timeout",
+            traced=self.edit_loop.traced() if self.edit_loop else None,
+            records=option.et_coverage,
+        )
+        if option.et_memory:
+            settings = dataclasses.replace(settings, memory=int(option.et_memory * 2**30))
+        return settings
+
+    @functools.cached_property
+    def _old_faults(self) -> OldFaults:
+        assert self.edit_loop
+        old_faults = OldFaults(self._flows, self._settings(), self.edit_loop.old_texts(), self._tick)
+        self._config.add_cleanup(old_faults.close)
+        return old_faults
 
     def begin(self, item: pytest.Item) -> None:
         slot = item.stash[SLOT]
@@ -135,14 +153,31 @@ class Executor:
 
     def _run_job(self, item: pytest.Item, job: Job) -> "tuple[Result, Reached | None]":
         expect = partial(self._apply_expectations, item)
-        tracker = self.edit_loop and self.edit_loop.tracker
-        if not tracker or not isinstance(self._pool, Pool):
+        edit_loop, slot = self.edit_loop, item.stash[SLOT]
+        if not edit_loop or not isinstance(self._pool, Pool):
             return self._pool.run(job, expect), None
         from etsuite.plugin.edit_loop import ReachListener
 
-        slot, listener = item.stash[SLOT], ReachListener()
-        result = self._pool.run(job, expect, listener)
-        return result, tracker.entry(slot.flow, slot.case_id, item.path, slot.built_in, listener.reaches)
+        recording, listener = edit_loop.recording, ReachListener()
+        if recording and slot.key not in recording.seconds:
+            expect = partial(self._blame_only_the_edit, expect, functools.cache(lambda: self._old_faults.run(job)))
+        result = self._pool.run(dataclasses.replace(job, traced=edit_loop.wants_trace), expect, listener)
+        edit_loop.note_trace(result, listener.reaches)
+        if recording and result.fails_run:
+            result.edits = edit_loop.edits_reached(slot.key, listener.reaches)
+        if not edit_loop.tracker:
+            return result, None
+        return result, edit_loop.tracker.entry(slot.flow, slot.case_id, item.path, slot.built_in, listener.reaches)
+
+    def _blame_only_the_edit(
+        self, expect: Callable[[Result], Result], run_old_text: Callable[[], Result | None], result: Result
+    ) -> Result:
+        """Hold a case that the base never ran against the recorded text, if it would fail the run."""
+        expected = expect(result)
+        if not expected.fails_run or expected.suite_fault or expected.has_change("outdated"):
+            return expected
+        old = run_old_text()
+        return held_against(old, result, self._config.option.et_seed) if old else expected
 
     def record_own_outcome(
         self, item: pytest.Item, excinfo: pytest.ExceptionInfo[BaseException], report: pytest.TestReport

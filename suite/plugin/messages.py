@@ -1,5 +1,6 @@
 """What passes between the process that records a run and those that execute it."""
 
+import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,7 @@ class Shared:
     finished: dict[Key, Result] = field(default_factory=dict)  # of the run that is being resumed
     selection: str = ""  # of the run that is being resumed
     recording: "Recording | None" = None  # of --et-changed
+    started: float = field(default_factory=time.time)  # from which --et-minutes counts
 
 
 @dataclass
@@ -60,10 +62,17 @@ class Finished:
 
 
 @dataclass
+class LeftOut:
+    """A planned case that --et-minutes had no time for."""
+
+    key: Key
+
+
+@dataclass
 class Refusal:
     """Wrong usage that shows only once the cases are collected."""
 
     message: str
 
 
-Message = Plan | TestStarted | Finished | TestEnded | Refusal
+Message = Plan | TestStarted | Finished | TestEnded | LeftOut | Refusal

@@ -75,6 +75,7 @@ def add_options(group: Any) -> None:
     switch("--et-resume", "finish the interrupted run in --et-report-dir")
     switch("--et-coverage", "record which lines of the backend each case reaches, in the run's folder")
     option("--et-changed", "RUN", "the cases that reach what was edited since that run, which is also the baseline")
+    option("--et-minutes", "M", "run the most telling cases first, and start none after M minutes", type=_positive)
     switch("--et-in-process", "use no worker, so that --pdb, breakpoints and monkeypatch reach the backend")
     switch("--et-stock", "leave torch and ExecuTorch unpatched")
     switch("--et-no-rerun", "do not run an unexpected failure again to tell flaky from real")

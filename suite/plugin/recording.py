@@ -16,7 +16,7 @@ import pytest
 
 from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import describe_need
-from etsuite.plugin.messages import Finished, Message, Plan, Refusal, Shared, TestEnded, TestStarted, call_id
+from etsuite.plugin.messages import Finished, LeftOut, Message, Plan, Refusal, Shared, TestEnded, TestStarted, call_id
 from etsuite.plugin.options import runs_tests
 from etsuite.plugin.provenance import version_notes
 from etsuite.plugin.run_folder import RunFolder
@@ -57,6 +57,7 @@ class Recorder:
         self._collection_failed = self._is_over = False
         self._started_tests: set[Key] = set()
         self._running_tests: set[Key] = set()
+        self._left_out: set[Key] = set()
         self._run: Run | None = None
         self._choice: Choice | None = None
         self._unchecked: list[str] = []  # the changes that no case of --et-changed has checked
@@ -142,6 +143,8 @@ class Recorder:
             if message.key in self._started_tests:  # a retry, which may make fewer calls than the attempt before it
                 writer.forget(set(_stored_calls(writer, message.key)) - set(self.shared.finished))
             self._started_tests.add(message.key)
+        elif isinstance(message, LeftOut):
+            self._left_out.add(message.key)
         elif isinstance(message, TestEnded):
             self._running_tests.discard(message.key)
 
@@ -186,7 +189,7 @@ class Recorder:
                 channel.close()
         session.exitstatus = self._exit_status(exitstatus)
         if self._choice and self._folder and session.exitstatus == pytest.ExitCode.OK:
-            self._unchecked = self._choice.checks.unchecked(self._run)
+            self._unchecked = self._run.info.unchecked_changes if self._run else self._choice.checks.unchecked(None)
             if self._unchecked:
                 session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
 
@@ -198,14 +201,27 @@ class Recorder:
             for flow, case in sorted(self._running_tests):  # each may have had more calls to make
                 unreached = call_id(case, len(_stored_calls(writer, (flow, case))) + 1)
                 writer.add(Result(case=unreached, flow=flow, verdict="not_run", message="the test was cut short"))
+            self._drop_left_out(writer)
+            so_far = Run(writer.folder, writer.info, writer.results)
+            if self._choice:
+                writer.info.edits = self._choice.places
+                writer.info.unchecked_changes = self._choice.checks.unchecked(so_far)
             if not self.shared.recording:  # --et-changed says itself what it leaves unchecked
-                so_far = Run(writer.folder, writer.info, writer.results)
                 writer.info.gaps = self.shared.baseline.gaps(so_far, [flow.name for flow in self._flows])
             self._run = writer.finish(interrupted=from_outside or self._collection_failed)
         from etsuite.reports.render.page import write_reports
 
         write_reports(self._run)
         self._remember_durations(self._run)
+
+    def _drop_left_out(self, writer: RunWriter) -> None:
+        """Record the cases that the time left out as `-k` would have. A resumed run may have a result for some."""
+        info, left_out = writer.info, self._left_out - {result.key for result in writer.results}
+        info.plan = {
+            flow: [case for case in cases if (flow, case) not in left_out] for flow, cases in info.plan.items()
+        }
+        info.deselected = sorted({*info.deselected, *(case for _, case in left_out)})
+        info.left_out = len(left_out)
 
     def _exit_status(self, status: int) -> int:
         """Settle the exit status. 0 says that all that was planned has run, and is stored, and checked something."""
@@ -229,11 +245,14 @@ class Recorder:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._run:
+            from etsuite.reports.render.edit_summary import share_that_ran
             from etsuite.reports.render.terminal import terminal_summary
 
             terminalreporter.write_sep("=", "etsuite")
             width = shutil.get_terminal_size((120, 24)).columns
             terminalreporter.write_line(terminal_summary(self._run, width, self._config.option.verbose > 0))
+            if self._config.option.et_minutes:
+                terminalreporter.write_line(share_that_ran(self._run))
             terminalreporter.write_line(f"Results and tables: {printable(str(self._run.folder))}")
             terminalreporter.write_line(f"Report: {printable(str(self._run.folder / PAGE_FILE))}")
 

@@ -9,6 +9,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,11 @@ from etsuite.plugin.execution import Executor
 from etsuite.plugin.fixture import Fixture
 from etsuite.plugin.options import DATA_VARIABLES
 from etsuite.plugin.recording import Recorder
+from etsuite.plugin.time_budget import TimeBudget
 from etsuite.reports.results.record import ReportError
 from etsuite.workers.in_process import require_env
+
+_LONGEST_START = 30.0  # seconds, of an xdist worker
 
 
 @contextlib.contextmanager
@@ -72,6 +76,10 @@ def start(config: pytest.Config) -> None:
     register(outcomes.Outcomes(executor), "etsuite-outcomes")
     register(Collector(config, flows, executor, shared, send), "etsuite-collector")
     register(Fixture(flows, executor), "etsuite-fixture")
+    if config.option.et_minutes:
+        # A remote worker's clock may be off by any amount.
+        spent = min(max(time.time() - shared.started, 0.0), _LONGEST_START)
+        register(TimeBudget(60 * config.option.et_minutes - spent, send), "etsuite-time-budget")
 
 
 def _check_in_process(config: pytest.Config, flows: Sequence[TestFlow]) -> None:

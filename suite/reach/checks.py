@@ -4,13 +4,14 @@ A change is checked by a case that comes to it, and does not fail. The record sa
 trace of the run itself shows that they ran the statements that it adds.
 """
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from etsuite.reach.changes import Changes
 from etsuite.reach.edits import Statement
 from etsuite.reach.store import has_parts, load_parts
-from etsuite.reports.results.record import FAILING, Key
+from etsuite.reports.results.record import FAILING, Key, Result
 from etsuite.reports.store.folder import Run
 
 
@@ -23,7 +24,9 @@ class Checks:
     def add(self, flow: str, found: Changes, chosen: set[str]) -> None:
         """Add the changes of one flow, and the cases that were chosen for it."""
         for place, cases in found.reaching.items():
-            if place not in found.shared:
+            if place in found.at_import and not cases:
+                self.cases.setdefault(_edit_at(place), set()).update((flow, case) for case in chosen)
+            elif place not in found.shared:
                 self.cases.setdefault(_edit_at(place), set()).update((flow, case) for case in cases & chosen)
                 self.edited[_edit_at(place)] = found.edited[place]
         for reason in found.for_all:
@@ -33,19 +36,30 @@ class Checks:
         for file, statements in found.added.items():
             self.added.setdefault(file, set()).update(statements)
 
+    def lines_to_see(self) -> list[tuple[str, int]]:
+        """Return the sets of lines, each with its file, of which a trace must show one to have run."""
+        unreached = [self.edited[change] for change, cases in self.cases.items() if not cases and change in self.edited]
+        return unreached + [(file, each.lines) for file, statements in self.added.items() for each in statements]
+
     def unchecked(self, run: Run | None) -> list[str]:
         """Return the changes that no case of the run has checked. There is no run if no case was chosen."""
         results = run.results if run else []
         useless = {result.key for result in results if result.verdict in FAILING or not result.conclusive}
+        useful = {key_of_test(result) for result in results} - useless  # the time may have left out the others
         ran = _lines_run(run, useless)
         unchecked = []
         for change, cases in self.cases.items():
             file, lines = self.edited.get(change, ("", 0))
-            if cases <= useless and not ran[file] & lines:
+            if cases.isdisjoint(useful) and not ran[file] & lines:
                 unchecked.append(change)
         for file, statements in sorted(self.added.items()):
             unchecked += [_edit_at(f"{file}:{line}") for line in _starts_of_gaps(statements, ran[file])]
         return list(dict.fromkeys(unchecked))
+
+
+def key_of_test(result: Result) -> Key:
+    """Return the key of the test that a result belongs to. The ids of its later calls end in #2, #3 and so on."""
+    return result.flow, re.sub(r"#\d+$", "", result.case)
 
 
 def _edit_at(place: str) -> str:

@@ -8,6 +8,7 @@ To come to a place is not to run all that was added there. So an edit also lists
 
 import ast
 import difflib
+import functools
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 IMPORTED = 1  # the bit of line 0, which stands for the import of the file
 EVERY_LINE = -1
 _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _NEVER_TRUE = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
 
 
@@ -31,11 +32,16 @@ class Edit(NamedTuple):
     old_lines: int
     new_lines: int = 0  # a case that runs one of these now has come to the edit
     added: tuple[Statement, ...] = ()
+    old: tuple[Any, ...] = ()  # the statements that differ, in each text
+    new: tuple[Any, ...] = ()
+    is_header: bool = False  # it is one statement, and those inside it are compared by themselves
+    runs_at_import: bool = False  # it is in no function
+    owner: ast.ClassDef | None = None  # the class, if it stands right in one
 
 
 def find_edits(old: str, new: str) -> list[Edit]:
     try:
-        before, after = _parse(old), _parse(new)
+        before, after = parse(old), parse(new)
     except (SyntaxError, ValueError) as error:  # whoever imports the file meets this
         return [Edit(getattr(error, "lineno", None) or 1, EVERY_LINE)]
     return list(_compare_blocks(before, after, in_function=False))
@@ -43,41 +49,48 @@ def find_edits(old: str, new: str) -> list[Edit]:
 
 def compiles(text: str) -> bool:
     try:
-        _parse(text)
+        parse(text)
     except (SyntaxError, ValueError):
         return False
     return True
 
 
-def _parse(text: str) -> ast.Module:
+def parse(text: str) -> ast.Module:
+    """Return a text's tree, or raise what importing it would."""
     with warnings.catch_warnings(action="ignore"):
         tree = ast.parse(text)
         compile(tree, "", "exec", dont_inherit=True)  # it finds more, such as a `break` outside a loop
     return tree
 
 
-def _compare_blocks(old: Any, new: Any, in_function: bool) -> Iterator[Edit]:
-    if isinstance(old, _FUNCTIONS) and _changes_scope(old, new):
-        yield Edit(new.lineno, _body_lines(old), _body_lines(new))
-    in_function = isinstance(old, _FUNCTIONS) or (in_function and not isinstance(old, ast.ClassDef))
+def _compare_blocks(old: Any, new: Any, in_function: bool, owner: ast.ClassDef | None = None) -> Iterator[Edit]:
+    if isinstance(old, FUNCTIONS) and _changes_scope(old, new):
+        yield Edit(new.lineno, body_lines(old), body_lines(new))
+    if isinstance(old, ast.ClassDef):
+        owner = old
+    in_function = in_function or isinstance(old, FUNCTIONS)
+    edit = functools.partial(Edit, runs_at_import=not in_function, owner=None if in_function else owner)
+    has_locals = in_function and not isinstance(old, ast.ClassDef)
     for block in _BLOCKS:
-        before, after = ([s for s in getattr(node, block, ()) if _runs(s, in_function)] for node in (old, new))
+        before, after = ([s for s in getattr(node, block, ()) if _runs(s, has_locals)] for node in (old, new))
         matcher = difflib.SequenceMatcher(None, [*map(_header, before)], [*map(_header, after)], autojunk=False)
         for kind, start, end, new_start, new_end in matcher.get_opcodes():
-            if end - start == new_end - new_start:
-                for first, second in zip(before[start:end], after[new_start:new_end], strict=True):
-                    if type(first) is not type(second):
-                        yield Edit(_first_line(second), _lines(first), _lines(second), _added(new, [first], [second]))
-                        continue
-                    if kind != "equal":
-                        yield Edit(_first_line(second), _lines(first), _lines(second))
-                    yield from _compare_blocks(first, second, in_function)
-            else:
+            removed, inserted = before[start:end], after[new_start:new_end]
+            if len(removed) != len(inserted):
                 # Whoever comes to this place ran the old statement here. At a block's end, it ran the one before.
                 anchor = before[min(start, len(before) - 1)] if before else old
                 shown = after[min(new_start, len(after) - 1)] if after else new
-                added = _added(new, before[start:end], after[new_start:new_end])
-                yield Edit(_first_line(shown), _lines(anchor), _lines(shown), added)
+                added = _added(new, removed, inserted)
+                yield edit(_first_line(shown), lines_of(anchor), lines_of(shown), added, (*removed,), (*inserted,))
+                continue
+            for first, second in zip(removed, inserted, strict=True):
+                place = _first_line(second), lines_of(first), lines_of(second)
+                if type(first) is not type(second):
+                    yield edit(*place, _added(new, [first], [second]), (first,), (second,))
+                    continue
+                if kind != "equal":
+                    yield edit(*place, (), (first,), (second,), is_header=True)
+                yield from _compare_blocks(first, second, in_function, owner)
 
 
 def _added(parent: Any, removed: list[Any], inserted: list[Any]) -> tuple[Statement, ...]:
@@ -85,10 +98,10 @@ def _added(parent: Any, removed: list[Any], inserted: list[Any]) -> tuple[Statem
     kept = {_header(node) for top in removed for node in ast.walk(top) if isinstance(node, ast.stmt)}
     added = []
     for statement in _expected_to_run(parent):
-        is_inserted = any(_lines(top) >> statement.lineno & 1 for top in inserted)
+        is_inserted = any(lines_of(top) >> statement.lineno & 1 for top in inserted)
         if not is_inserted or _header(statement) in kept:
             continue
-        lines = _lines(statement)
+        lines = lines_of(statement)
         if isinstance(parent, ast.Module) and statement in parent.body:
             lines |= IMPORTED  # which shows even for a file that was imported before the trace began
         added.append(Statement(_first_line(statement), lines))
@@ -101,7 +114,7 @@ def _expected_to_run(parent: Any) -> Iterator[ast.stmt]:
         nodes = getattr(parent, block, ())
         if block == "body" and isinstance(parent, ast.If) and ast.unparse(parent.test) in _NEVER_TRUE:
             continue
-        if nodes and isinstance(nodes[-1], ast.Raise) and not isinstance(parent, (*_FUNCTIONS, ast.Module)):
+        if nodes and isinstance(nodes[-1], ast.Raise) and not isinstance(parent, (*FUNCTIONS, ast.Module)):
             continue
         for node in nodes:
             if isinstance(node, ast.stmt) and not isinstance(node, ast.Raise | ast.Pass) and _runs(node, True):
@@ -128,6 +141,17 @@ def _header(node: ast.AST) -> str:
     return type(node).__name__ + dump([value for name, value in ast.iter_fields(node) if name not in _BLOCKS])
 
 
+def own_nodes(statement: ast.AST, annotations: bool = True) -> Iterator[ast.AST]:
+    """Yield the nodes of a statement, without the statements inside it."""
+    skipped = _BLOCKS if annotations else (*_BLOCKS, "annotation", "returns")
+    for name, value in ast.iter_fields(statement):
+        is_block = name in skipped and not isinstance(statement, ast.IfExp | ast.Lambda)
+        for child in [] if is_block else value if isinstance(value, list) else [value]:
+            if isinstance(child, ast.AST):
+                yield child
+                yield from own_nodes(child, annotations)
+
+
 def _first_line(node: Any) -> int:
     starts = [node.pattern] if isinstance(node, ast.match_case) else [node, *getattr(node, "decorator_list", ())]
     return min(getattr(start, "lineno", 1) for start in starts)
@@ -137,11 +161,12 @@ def _last_line(node: Any) -> int:
     return int((node.body[-1] if isinstance(node, ast.match_case) else node).end_lineno or 0)
 
 
-def _lines(node: ast.AST) -> int:
+def lines_of(node: ast.AST) -> int:
+    """Return the lines of a statement, with its decorators and the statements inside it."""
     return EVERY_LINE if isinstance(node, ast.Module) else _mask(_first_line(node), _last_line(node))
 
 
-def _body_lines(function: Any) -> int:
+def body_lines(function: Any) -> int:
     return _mask(_first_line(function.body[0]), _last_line(function))
 
 
@@ -178,6 +203,6 @@ def _scope(function: Any) -> tuple[set[str], set[str]]:
             local.add(name)
         if isinstance(node, ast.comprehension):
             pending += [node.iter, *node.ifs]
-        elif not isinstance(node, (*_FUNCTIONS, ast.ClassDef, ast.Lambda)):
+        elif not isinstance(node, (*FUNCTIONS, ast.ClassDef, ast.Lambda)):
             pending += ast.iter_child_nodes(node)
     return local, traits

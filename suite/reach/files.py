@@ -137,6 +137,14 @@ class Names:
             paths = self._places((file.partition(".")[0],))
         return next((path.resolve() for path in paths if path.is_file()), None)
 
+    def place_for(self, name: str) -> Path:
+        """Return where a file of a package would be, though it may be gone."""
+        parts = name.split("/")
+        for end in range(len(parts) - 1, 0, -1):
+            for place in self._places(tuple(parts[:end])):
+                return place.joinpath(*parts[end:])
+        return self._folder / name
+
     def of_module(self, module: str, path: Path) -> str:
         package = module.split(".")
         name = "/".join([*(package if path.name.startswith("__init__.") else package[:-1]), path.name])

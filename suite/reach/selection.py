@@ -1,7 +1,5 @@
-"""Chooses the cases that the changes since a recorded run can break, puts them in order, and says why."""
+"""Chooses the cases that the changes since a recorded run can break, and says why."""
 
-import re
-import statistics
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,13 +7,14 @@ from pathlib import Path
 from typing import Self
 
 from etsuite.reach.changes import Changes
-from etsuite.reach.checks import Checks
+from etsuite.reach.checks import Checks, key_of_test
 from etsuite.reach.store import Part, load_parts
 from etsuite.reports.results.record import FAILING, Key, Result
 from etsuite.reports.results.text import count, some
 from etsuite.reports.store.folder import load_run
 
 _LINES_OF_A_KIND = 8
+_WITNESSES = 3
 
 
 @dataclass
@@ -25,6 +24,7 @@ class Recording:
     folder: str
     parts: list[Part]
     seconds: dict[Key, float] = field(default_factory=dict)  # of every case that it planned
+    about: dict[Key, list[str]] = field(default_factory=dict)
     failing: set[Key] = field(default_factory=set)
     unknown: dict[Key, str] = field(default_factory=dict)  # cases whose lines are not known, and why
     existing: set[str] | None = None  # the ids of all the cases of that day, if the run can tell
@@ -38,6 +38,7 @@ class Recording:
         for result in run.results:
             key = result.key if result.key in traced else key_of_test(result)
             self.seconds[key] = self.seconds.get(key, 0.0) + result.seconds
+            self.about.setdefault(key, result.about)
             if result.verdict in FAILING:
                 self.failing.add(key)
             if reason := _why_unknown(result, key in traced, key in untraced):
@@ -52,11 +53,6 @@ class Recording:
     def calls_for(self, key: Key) -> bool:
         """Whether a case is a candidate in any tier: the run held it, or it has been written since."""
         return key in self.seconds or (self.existing is not None and key[1] not in self.existing)
-
-
-def key_of_test(result: Result) -> Key:
-    """Return the key of the test that a result belongs to. The ids of its later calls end in #2, #3 and so on."""
-    return result.flow, re.sub(r"#\d+$", "", result.case)
 
 
 def _why_unknown(result: Result, has_entry: bool, is_untraced: bool) -> str:
@@ -75,49 +71,56 @@ class Choice:
     lines: list[str]  # what was chosen, and why
     warnings: list[str]  # what is left out
     checks: Checks = field(default_factory=Checks)
+    places: list[str] = field(default_factory=list)  # that were edited
 
 
 def choose(
-    recording: Recording, changes: Mapping[str, Changes], candidates: Mapping[Key, str], again: Collection[Key] = ()
+    recording: Recording,
+    changes: Mapping[str, Changes],
+    candidates: Mapping[Key, str],
+    again: Collection[Key] = (),
+    added: Collection[Key] = (),
 ) -> Choice:
-    """`changes` are by flow. `candidates` has the digest of each case's file. Those of `again` run first, whatever."""
-    choice, likelihood = Choice([], [], []), dict[Key, float]()
+    """`changes` are by flow. `candidates` has the digest of each case's file, the most telling case first.
+
+    Those of `again` run first, whatever has changed. Those of `added` were added because the edits point to them.
+    """
+    choice, chosen = Choice([], [], []), set[Key]()
     for flow, found in changes.items():
         own = {case: digest for (name, case), digest in candidates.items() if name == flow}
-        chosen = _choose_for_flow(recording, flow, found, own, {case for name, case in again if name == flow}, choice)
-        likelihood |= {(flow, case): weight for case, weight in chosen.items()}
+        wanted = {case: "" for name, case in added if name == flow}
+        wanted |= {case: "failed after the last save" for name, case in again if name == flow}
+        chosen.update((flow, case) for case in _choose_for_flow(recording, flow, found, own, wanted, choice))
+    choice.cases = sorted((key for key in candidates if key in chosen), key=lambda key: key not in again)
 
     places = dict.fromkeys(place for found in changes.values() for place in found.reaching)
-    unreached = [p for p in places if not any(c.reaching.get(p) or p in c.shared for c in changes.values())]
+    choice.places = list(places)
+    unreached = [
+        p for p in places if not any(c.reaching.get(p) or p in c.shared | c.at_import for c in changes.values())
+    ]
     choice.warnings += _few([f"NO RECORDED CASE REACHES the edit at {place}" for place in unreached], "such edit")
     for flow, found in changes.items():
-        choice.checks.add(flow, found, {case for name, case in likelihood if name == flow})
+        choice.checks.add(flow, found, {case for name, case in chosen if name == flow})
         for name, copy in found.borrowed.items():
             choice.warnings.append(f"{name} is deleted, and Python would import {copy} in its place")
-
-    usual = statistics.median(recording.seconds.values()) if recording.seconds else 1.0
-
-    def rank(key: Key) -> tuple[bool, bool, bool, float, Key]:
-        cost = recording.seconds.get(key) or usual
-        # A case that failed already is unlikely to show anything new.
-        return key not in again, not likelihood[key], key in recording.failing, cost / (likelihood[key] or 1.0), key
-
-    choice.cases = sorted(likelihood, key=rank)
     return choice
 
 
 def _choose_for_flow(
-    recording: Recording, flow: str, found: Changes, candidates: Mapping[str, str], again: set[str], choice: Choice
-) -> dict[str, float]:
-    """The chosen cases, each with a weight that is high if few others reach the edits that it reaches."""
-    weights: dict[str, float] = {}
+    recording: Recording,
+    flow: str,
+    found: Changes,
+    candidates: Mapping[str, str],
+    wanted: Mapping[str, str],
+    choice: Choice,
+) -> list[str]:
+    """Return the chosen cases, and add the reasons to `choice`. `wanted` has those that are to run in any event."""
+    concerned: set[str] = set()
     reached, for_all = [], []
     for place, cases in found.reaching.items():
-        for case in cases:
-            weights[case] = weights.get(case, 0.0) + 1 / len(cases)
+        concerned |= cases
         if cases and place not in found.shared:
             reached.append(f"{place} is reached by {count(len(cases), 'case')}: {some(sorted(cases), 3)}")
-    concerned = set(weights)
     for reason, cases in found.for_all.items():
         concerned |= cases
         for_all.append(reason)
@@ -127,19 +130,27 @@ def _choose_for_flow(
     )
 
     digests = {case: file for part in recording.parts_of(flow) for case, file in part.files.items()}
-    chosen, others = {}, Counter[str]()
+    chosen, others = [], Counter[str]()
     for case, digest in candidates.items():
-        weight = weights.get(case, 0.0)
-        if (flow, case) not in recording.seconds:
+        if case in wanted:
+            reason = wanted[case]
+        elif (flow, case) not in recording.seconds:
             reason = "not in that run"
         elif case in digests and digests[case] != digest:
-            reason, weight = "in a test file that has changed", weight or 1 / len(candidates)
+            reason = "in a test file that has changed"
         else:
-            reason = recording.unknown.get((flow, case), "failed after the last save" if case in again else "")
+            reason = recording.unknown.get((flow, case), "")
         if reason:
             others[reason] += 1
-        if reason or case in concerned:
-            chosen[case] = weight
+        if reason or case in concerned or case in wanted:
+            chosen.append(case)
+    # An import or a definition that no case reads can still raise.
+    if found.at_import:
+        working = [case for case in candidates if (flow, case) not in recording.failing]
+        witnesses = [case for case in working[:_WITNESSES] if case not in chosen]
+        if witnesses:
+            others["to show that the backend still imports"] += len(witnesses)
+            chosen += witnesses
     lines += [f"{count(number, 'case')}: {reason}" for reason, number in others.items()]
 
     choice.lines.append(

@@ -7,6 +7,7 @@ would use that without running the lines that made it, and so would not be known
 import collections
 import contextlib
 import copyreg
+import cProfile
 import functools
 import gc
 import operator
@@ -15,7 +16,7 @@ import re
 import sys
 import types
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -56,16 +57,37 @@ class Tracer:
         self._state: _BackendState | None = None
         self._at_start: Reach | None = None
 
-    @contextlib.contextmanager
-    def starting(self) -> Iterator[None]:
-        """Around the zygote's import and warm-up of the backend."""
+    def start(self, warm_up: Callable[[], None], records: bool) -> None:
+        """Trace the zygote's import and warm-up of the backend. Those lines count for every case.
+
+        A trace that `records` warms up twice. What runs just as often the second time made nothing that was kept, so
+        it counts only for the cases that run it themselves.
+        """
         reach = Reach()
         self._add_imports(reach)
         reach.untraced = set(reach.lines)
-        with self._tracing(reach):
-            yield
+        if records:
+            again, resolved = Reach(), functools.cache(os.path.realpath)
+            first_calls, later_calls = self._count_calls(warm_up, reach), self._count_calls(warm_up, again)
+            for code, calls in first_calls.items():
+                name = self._names.get(resolved(code.co_filename), "")
+                if later_calls.get(code) == calls and name in reach.lines:
+                    repeated = again.lines.get(name, 0) & _own_lines(code)
+                    reach.lines[name] &= ~repeated
+            reach.modules |= again.modules
+            reach.installed |= again.installed
+            reach.reads |= again.reads
+        else:
+            with self._tracing(reach):
+                warm_up()
         self._at_start = reach
         self._state = _BackendState([sys.modules[name] for name in self._modules if name in sys.modules])
+
+    def _count_calls(self, function: Callable[[], None], reach: Reach) -> dict[types.CodeType, int]:
+        """Trace a function, and return how often each Python function was called in it."""
+        with self._tracing(reach), cProfile.Profile(subcalls=False, builtins=False) as profile:
+            function()
+        return {entry.code: entry.callcount for entry in profile.getstats() if isinstance(entry.code, types.CodeType)}
 
     @contextlib.contextmanager
     def job(self) -> Iterator[Reach]:
@@ -97,6 +119,16 @@ class Tracer:
                 reach.modules[module] = path
             elif files.is_installed(path):
                 reach.installed.add(module.partition(".")[0])
+
+
+def _own_lines(code: types.CodeType) -> int:
+    """Return the lines of a function, but for its first, and those that it shares with a function inside it."""
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    lines = {line for _, _, line in code.co_lines() if line} - {code.co_firstlineno}
+    if code.co_name.startswith("<"):  # a comprehension or a lambda, whose lines are its parent's too
+        return 0
+    named = {line for other in inner if not other.co_name.startswith("<") for _, _, line in other.co_lines()}
+    return sum(1 << line for line in lines - named)
 
 
 _CACHE = type(functools.cache(len))

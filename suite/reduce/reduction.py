@@ -103,7 +103,7 @@ class Reducer:
 
     def reduce(self, case: Case, seed: int = 0, budget: float = 150.0, *, explain: bool = True) -> Reduction:
         """After `budget` seconds of searching, or on Ctrl-C, the smallest failing model so far is the answer."""
-        original, whole = self._capture(case, seed)
+        original, whole = self.capture(case, seed)
         search = self.start_search(case, seed, whole, original)
         reduction = self.conclude(case, seed, whole, original, search, self.within(budget, search.run))
         if explain:
@@ -164,7 +164,8 @@ class Reducer:
         if self._deadline is not None and time.monotonic() > self._deadline:
             raise _OutOfTime
 
-    def _capture(self, case: Case, seed: int) -> tuple[Result, Sketch]:
+    def capture(self, case: Case, seed: int) -> tuple[Result, Sketch]:
+        """Run a case that fails, and return its result and its model as plain data."""
         stages = (*DEFAULT_STAGES[:2], (_CAPTURE, send_sketch), *DEFAULT_STAGES[2:])
         listener = Listener()
         result = self.pool.run_once(Job(case, self._flow, seed, stages), listener=listener)

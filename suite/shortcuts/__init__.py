@@ -34,10 +34,12 @@ def _fingerprint(names: tuple[str, ...]) -> str | None:
     return hashlib.sha256(re.sub(r"(?m)^\s*#.*\n", "", source).encode()).hexdigest()[:12]
 
 
-# Fingerprints under torch 2.15.0, 2.14.1 and 2.16.0, all with torchao 0.18.0.
+# Fingerprints under torch 2.15.0 and 2.14.1, and for most under 2.16.0, all with torchao 0.18.0.
 KNOWN: Mapping[str, tuple[str, ...]] = {
     "composite_listing": ("476aab2e205e",),
     "composite_kernels": ("749a7a6f3da0", "352021c03b0f"),
+    "decomposition_table": ("92e690822822", "55097d2709d4"),
+    "stack_frames": ("7b565cf94c56",),
     "lazy_codegen": ("c0949fb6b0f6",),
     "quantize_shapes": ("bd091e7b6766", "fc120de5a37e", "4f6218993d3e"),
     "empty_rng_state": ("cff61e9d4d59",),
@@ -48,10 +50,10 @@ KNOWN: Mapping[str, tuple[str, ...]] = {
 
 
 def shortcuts(quantized: bool) -> list[Shortcut]:
-    from . import codegen, composites, observers, patterns, tracing
+    from . import codegen, composites, decompositions, observers, patterns, tracing
 
     quantizing = [*patterns.SHORTCUTS, *observers.SHORTCUTS] if quantized else []
-    return [*composites.SHORTCUTS, *codegen.SHORTCUTS, *tracing.SHORTCUTS, *quantizing]
+    return [*composites.SHORTCUTS, *decompositions.SHORTCUTS, *codegen.SHORTCUTS, *tracing.SHORTCUTS, *quantizing]
 
 
 def install(quantized: bool, known: Mapping[str, tuple[str, ...]] = KNOWN) -> list[str]:

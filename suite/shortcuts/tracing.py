@@ -1,6 +1,7 @@
 """Small costs of tracing, which every export and every pass pays again."""
 
 import functools
+import traceback
 from typing import Any
 
 import torch
@@ -41,6 +42,18 @@ def _share_empty_rng_state() -> None:
     PhiloxState.reset = reset  # type: ignore[method-assign]
 
 
+def _remember_frames() -> None:
+    """Each traced node gets the whole Python stack, and the text of every line in it is looked up anew."""
+    from torch.utils import _traceback
+
+    summary = functools.lru_cache(maxsize=2**14)(traceback.FrameSummary)
+
+    def extract(tb: Any, skip: int) -> traceback.StackSummary:
+        return traceback.StackSummary(summary(f["filename"], f["line"], f["name"]) for f in reversed(tb[skip:]))
+
+    _traceback._extract_symbolized_tb = extract
+
+
 SHORTCUTS = (
     Shortcut(
         "quantize_shapes",
@@ -51,4 +64,5 @@ SHORTCUTS = (
         ),
     ),
     Shortcut("empty_rng_state", _share_empty_rng_state, ("torch._decomp.decompositions_for_rng:PhiloxState",)),
+    Shortcut("stack_frames", _remember_frames, ("torch.utils._traceback:_extract_symbolized_tb",)),
 )

@@ -20,7 +20,7 @@ from typing import NoReturn
 import msgspec
 
 from etsuite.reach import files
-from etsuite.reach.selection import key_of_test
+from etsuite.reach.checks import key_of_test
 from etsuite.reach.store import copy_parts
 from etsuite.reports.results.record import Key, ReportError
 from etsuite.reports.results.text import count, printable, some

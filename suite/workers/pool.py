@@ -12,7 +12,8 @@ from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.job import Job, Listener
 from etsuite.reports.results.comparison import agree
 from etsuite.reports.results.record import FAILING, Result
-from etsuite.workers.supervisor import Supervisor
+from etsuite.workers.old_text import OldText
+from etsuite.workers.supervisor import Imports, Supervisor
 
 _MAX_ZYGOTES = 4
 _STOCK_ALLOWANCE = 120.0  # seconds: without the shortcuts, quantizing one batch norm takes most of a minute
@@ -26,6 +27,9 @@ class Settings:
     timeout_flag: str = "--timeout"  # by which the user sets it
     memory: int = dataclasses.field(default_factory=lambda: int(0.8 * psutil.virtual_memory().total))
     traced: Mapping[str, Mapping[Path, str]] | None = None  # by flow: the files to trace, and their names
+    records: bool = False  # the trace is to be a record for later runs, and not only to check an edit
+    old_text: OldText = dataclasses.field(default_factory=dict)  # files to import in the place of today's
+    reruns_stock: bool = True  # a second run does without shortcuts, which takes a new zygote
 
 
 class Pool:
@@ -47,7 +51,13 @@ class Pool:
             traced = None
             if self._settings.traced is not None and stock == self._settings.stock:  # a second run needs no trace
                 traced = {path: name for other in kin for path, name in self._settings.traced[other.name].items()}
-            supervisor = Supervisor(kin or [flow], dict(env), stock, self._tick, traced)
+            supervisor = Supervisor(
+                kin or [flow],
+                dict(env),
+                stock,
+                self._tick,
+                Imports(traced, self._settings.records, self._settings.old_text),
+            )
         self._supervisors[key] = supervisor
         return supervisor
 
@@ -88,11 +98,13 @@ class Pool:
             return first
         if listener:
             listener.will_run_again(first)
-        allowance = 0.0 if first.verdict == "timeout" or self._settings.stock else _STOCK_ALLOWANCE
-        second = self.run_once(job, stock=True, fresh=True, allowance=allowance, listener=listener)
+        drops_shortcuts = self._settings.reruns_stock and not self._settings.stock
+        allowance = _STOCK_ALLOWANCE if drops_shortcuts and first.verdict != "timeout" else 0.0
+        stock = drops_shortcuts or self._settings.stock
+        second = self.run_once(job, stock=stock, fresh=True, allowance=allowance, listener=listener)
         if agree(first, second):
             return first
-        ours = not self._settings.stock and agree(first, self.run_once(job, fresh=True, listener=listener))
+        ours = drops_shortcuts and agree(first, self.run_once(job, fresh=True, listener=listener))
         if ours:
             message = (
                 f"a fault of etsuite: {_outcome(second)} with --et-stock, but with its shortcuts {_outcome(first)}"

@@ -12,6 +12,7 @@ from functools import partial
 from multiprocessing import Pipe, reduction
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -26,6 +27,7 @@ from etsuite.workers import processes, stack
 from etsuite.workers.deadline import Deadline
 from etsuite.workers.launching import Kind, launch
 from etsuite.workers.log import LOG_FILE, tail
+from etsuite.workers.old_text import OldText
 from etsuite.workers.sending import dumps
 
 _POLL = 0.05
@@ -34,6 +36,14 @@ _EXIT_LIMIT = 2.0
 _CASES_PER_WORKER = 250  # torch's caches only grow, and a new fork costs less than one case
 _GROWTH_PER_WORKER = 600 * 2**20
 _BUILD_IT_THERE = "To fix: make that object inside the build function of a Case, or use --et-in-process"
+
+
+class Imports(NamedTuple):
+    """How a zygote is to treat the backend's files."""
+
+    traced: Mapping[Path, str] | None  # the files to trace, and their names
+    records: bool
+    old_text: OldText
 
 
 class _Ended(Exception):
@@ -72,10 +82,10 @@ class Supervisor:
         env: Mapping[str, str],
         stock: bool,
         tick: Callable[[], None],
-        traced: Mapping[Path, str] | None = None,
+        imports: Imports,
     ) -> None:
-        """`tick` is called while waiting, and may raise to abandon the wait. `traced` names the files to trace."""
-        self._traced = traced
+        """`tick` is called while waiting, and may raise to abandon the wait."""
+        self._imports = imports
         self._flows, self._env, self._stock, self._tick = flows, env, stock, tick
         self._preload = [flow for flow in flows if flow.preload]
         self._worker: tuple[psutil.Process, Connection] | None = None
@@ -91,7 +101,7 @@ class Supervisor:
         self._zygote, self._control, self._lifeline = zygote.process, zygote.control, zygote.lifeline
         self._scratch, self._log = zygote.scratch, zygote.scratch / LOG_FILE
         self._ready = False
-        self._control.send((sys.path, self._stock, kind.quantized, dumps(self._preload), self._traced))
+        self._control.send((sys.path, self._stock, kind.quantized, dumps(self._preload), *self._imports))
 
     def _await_zygote(self, timeout: float) -> None:
         if self._ready and self._zygote.poll() is not None:

@@ -22,6 +22,7 @@ import psutil
 from etsuite import shortcuts
 from etsuite.workers import loading, stack
 from etsuite.workers.log import LOG_FILE, tail
+from etsuite.workers.old_text import import_old_text
 
 if TYPE_CHECKING:
     from etsuite.reach.tracer import Tracer
@@ -98,18 +99,27 @@ def main(control: Connection, lifeline: int, scratch: Path) -> None:
     _start_watchdog(control, lifeline, scratch)
     # Imports make millions of objects that live for good. Collecting among them is waste, now and in every worker.
     gc.disable()
-    sys.path[:], stock, quantized, preload, traced = control.recv()
+    sys.path[:], stock, quantized, preload, traced, records, old_text = control.recv()
+    if old_text:
+        import_old_text(old_text)
     active = loading.load(stock, quantized)
     tracer = None
     if traced is not None:
         from etsuite.reach.tracer import Tracer
 
         tracer = Tracer(traced)
-    # A case will meet the same fault as a preload, and report it with its stage.
-    with tracer.starting() if tracer else contextlib.nullcontext(), contextlib.suppress(Exception):
-        for flow in cloudpickle.loads(preload):
-            control.send(("preloading", flow.name))
-            flow.preload(flow)
+
+    def warm_up() -> None:
+        # A case will meet the same fault as a preload, and report it with its stage.
+        with contextlib.suppress(Exception):
+            for flow in cloudpickle.loads(preload):
+                control.send(("preloading", flow.name))
+                flow.preload(flow)
+
+    if tracer:
+        tracer.start(warm_up, records)
+    else:
+        warm_up()
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
     gc.enable()

@@ -18,7 +18,7 @@ def test_checks_that_hold_leave_a_pass(pipeline):
     result = (
         pipeline()
         .check("quantize", checks.quantize_nodes_present(), checks.ops_present("aten.linear.default"))
-        .check("lower", checks.delegate_count(1), checks.ops_absent("linear"))
+        .check("lower", checks.delegate_count(1), checks.ops_absent("linear"), checks.op_counts({"cumsum": 1}))
         .check("lower", checks.ops_present("cumsum"))
         .check("compare", checks.min_snr(20), checks.min_cosine(0.99))
         .run()
@@ -32,6 +32,8 @@ def test_checks_that_hold_leave_a_pass(pipeline):
         ("reference", checks.quantize_nodes_present(), "no quantize node"),
         ("lower", checks.ops_present("linear"), "linear is not in the graph"),
         ("lower", checks.ops_absent("cumsum"), "still has aten.cumsum.default"),
+        ("export", checks.op_counts({"aten.cumsum.default": 2}), "is in the graph 1 times, expected 2"),
+        ("lower", checks.op_counts({"cumsun": 0}), "no operator named cumsun"),
         ("lower", checks.ops_absent("cumsun"), "no operator named cumsun"),
         ("lower", checks.delegate_count(2), "1 delegates, expected 2"),
         ("compare", checks.min_snr(90), "under 90"),

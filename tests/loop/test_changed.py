@@ -118,7 +118,7 @@ class Checkout:
         now = take_snapshot(TestFlow("vendor", backend="vendor"), {"--et-seed": seed, "--et-stock": "False"})
         changes = find_changes(recording.parts, now, files.Names(self.path), {})
         digest = files.digest(self.path / "test_cases.py")
-        choice = choose(recording, {"vendor": changes}, {("vendor", case): digest for case in cases})
+        choice = choose(recording, {"vendor": changes}, {("vendor", case): digest for case in sorted(cases)})
         self.choice = choice
         return [case for _, case in choice.cases], "\n".join([*choice.lines, *choice.warnings])
 
@@ -136,7 +136,7 @@ def test_a_case_that_crashed_is_always_selected(checkout):
     assert "1 case: crashed" in said
 
 
-def test_an_edit_selects_the_cases_that_reach_it_first(checkout):
+def test_an_edit_selects_the_cases_that_reach_it(checkout):
     checkout.edit("import os\n", "import os\n\n# Moves all lines down.\n")
     checkout.edit("(args[0], FLOOR)", "(args[0], FLOOR + 1)")
     cases, said = checkout.choose()
@@ -153,7 +153,6 @@ def test_a_cached_result_counts_for_each_case_that_uses_it(checkout):
     ("old", "new", "file", "reason"),
     [
         ("return 0.0", "return 1.0", "vendor/passes.py", "vendor/passes.py:8 runs at import or in the warm-up"),
-        ("super().call_operator(op,", "super().call_operator(op or 1,", "vendor/passes.py", "in the warm-up"),
         ("\0", "\0\0", "vendor/kernels.so", "vendor/kernels.so has changed"),
         ("RewritePass()", "RewritePass(1)", "flow.py", "flow.py has changed"),
         ("120", "121", "timeout.txt", "./timeout.txt has changed"),
@@ -165,6 +164,19 @@ def test_a_change_that_cannot_be_narrowed_selects_everything(checkout, old, new,
     cases, said = checkout.choose()
     assert set(cases) == ALL
     assert reason in said
+
+
+def test_a_line_of_the_warm_up_selects_only_the_cases_that_run_it_too(checkout):
+    checkout.edit("ops.edge.aten.tanh.default", "ops.edge.aten.tanh.out")
+    cases, said = checkout.choose()
+    assert (cases, "every case" in said) == (["d_abs", "e_sigmoid"], False)
+
+
+def test_an_import_selects_a_few_cases_to_show_that_it_works(checkout):
+    checkout.edit("import os\n", "import os\nimport math\n")
+    cases, said = checkout.choose()
+    assert cases == ["a_neg", "b_relu", "c_neg", "d_abs"] and "3 cases: to show that the backend still imports" in said
+    assert "NO RECORDED CASE" not in said
 
 
 def test_new_and_deleted_files(checkout):

@@ -137,3 +137,25 @@ def test_built_in_cases_run_beside_a_models_package_of_the_users(folder):
     done = folder.run("etsuite", "run", "--flow", "PORTABLE", "models/tiny.py::tiny_convnet", "--et-report-dir", "run")
     assert done.returncode == 0, done.stdout
     assert [(r["case"], r["verdict"]) for r in folder.results().values()] == [("tiny_convnet[static]", "pass")]
+
+
+def test_the_time_leaves_cases_out_and_the_run_is_complete(folder):
+    folder.write(
+        "test_many.py",
+        """
+        import time
+        import torch
+        from etsuite import Case, Cases, Subject
+
+        def build():
+            time.sleep(2)
+            return Subject(torch.nn.Tanh(), [(torch.randn(3),)])
+
+        cases = Cases(lambda: (Case(f"tanh[{number}]", build) for number in range(200)))
+        """,
+    )
+    done = folder.pytest("test_many.py", "--flow", "portable", "--et-minutes", "0.15", "--et-report-dir", "run")
+    ran, info = folder.results(), folder.info()
+    assert done.returncode == 0 and f"{len(ran)} of the 200 selected cases ran" in done.stdout
+    assert info["complete"] and sorted(info["plan"]["portable"]) == sorted(ran) and info["left_out"] == 200 - len(ran)
+    assert {f"tanh[{number}]" for number in range(200)} <= {*ran, *info["deselected"]}

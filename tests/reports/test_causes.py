@@ -71,6 +71,22 @@ def test_errors_group_by_where_they_were_raised_and_then_by_their_text(result):
     assert found[0].as_dict()["culprit"]["line"] == 25
 
 
+def test_one_bug_that_needs_a_neighbour_or_a_layout_is_one_cause(result):
+    results = [result(f"softmax[{number}]", about=["softmax"]) for number in range(60)]
+    results += [result(f"layout[{n}]", "mismatch", about=["softmax"], tags=["channels_last"]) for n in range(3)]
+    for neighbour, verdict in {"conv2d": "mismatch", "max_pool2d": "imprecise", "avg_pool2d": "mismatch"}.items():
+        results += [result(f"{neighbour}[{number}]", verdict, about=[neighbour, "softmax"]) for number in range(2)]
+    results.append(result("gelu[0]", "imprecise", about=["gelu"]))
+    found = [(cause.verdict, cause.title, len(cause.results)) for cause in causes(results)]
+    assert found == [("mismatch", "softmax", 9), ("imprecise", "gelu", 1)]
+
+
+def test_a_cause_on_an_axis_reads_as_a_sentence(result):
+    results = [result(f"{op}[0]", about=[op]) for op in OPERATORS]
+    results += [result(f"{op}[1]", "mismatch", about=[op], tags=["channels_last"]) for op in OPERATORS[:3]]
+    assert "wrong numbers on inputs that are channels_last (" in causes(results)[0].sentence
+
+
 def test_wrong_numbers_are_put_down_to_an_axis_or_an_operator(result):
     results = [
         result(
@@ -82,7 +98,7 @@ def test_wrong_numbers_are_put_down_to_an_axis_or_an_operator(result):
     results.append(result("chain[x]", "mismatch", about=["gelu", "opaa"], tags=["chain"]))
     axis, operator = causes(results)
     assert axis.trait == ("axis", "channels_last")
-    assert axis.title.startswith("all 41 are channels_last")
+    assert axis.title.startswith("channels_last (")
     assert (operator.title, len(operator.results)) == ("gelu", 5)
 
 

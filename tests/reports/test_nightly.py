@@ -99,6 +99,16 @@ def test_a_night_does_not_replace_a_baseline_that_it_never_saw(runner, result, s
     assert [bool(machine.step("publish", "npu").returncode) for machine in machines] == [False, True]
 
 
+def test_the_baseline_keeps_the_record_of_lines(runner, deliver, result):
+    night, later = runner(), runner()
+    deliver(night, [result("add"), result("mul")])
+    (night.folder / "shards/1/coverage").mkdir()
+    (night.folder / "shards/1/coverage/part.jsonl.gz").write_bytes(b"\0lines")
+    assert [night.step(*words).returncode for words in (["compare"], ["publish", "npu"])] == [0, 0]
+    assert later.step("fetch", "npu").returncode == 0
+    assert (later.folder / "baseline/coverage/part.jsonl.gz").read_bytes() == b"\0lines"
+
+
 def test_a_shard_that_could_not_start_fails(runner):
     assert runner().step("shard", "npu", "1/2", ETSUITE="false").returncode == 1
 

@@ -39,7 +39,8 @@ def as_converted(trial: Trial) -> tuple[fx.GraphModule, set[str], int]:
 def _annotate(graph: fx.Graph) -> None:
     """Let each quantized operator own the roundings on both its sides, as a quantizer's annotations do."""
     for node in qdq.quantized_nodes(graph):
-        sources = [source.args[0].args[0] for source in node.all_input_nodes if _ends_pair(source)]
+        quantizing = [source.all_input_nodes[0] for source in node.all_input_nodes if _ends_pair(source)]
+        sources = [quantize.all_input_nodes[0] for quantize in quantizing]
         output = _ROUNDS if any(map(qdq.static_params, node.users)) else None
         inputs = dict.fromkeys(sources, _ROUNDS)
         node.meta[ANNOTATION] = SimpleNamespace(input_qspec_map=inputs, output_qspec=output, _annotated=True)

@@ -167,12 +167,12 @@ def _out_of_place(node: Any) -> Any:
 def side_by_side(stretches: Sequence[Stretch]) -> tuple[fx.GraphModule, list[tuple[Any, ...]]]:
     """Return one module with the inputs and the outputs of all the stretches, and its samples.
 
-    That costs one lowering, where a program for each stretch would cost as many as there are layers.
+    That costs one lowering, where a program for each stretch would cost as many as there are stretches.
     """
     root, graph = torch.nn.Module(), fx.Graph()
     counts = [len(stretch.samples[0]) for stretch in stretches]
     inputs = iter([graph.placeholder(f"given_{number}") for number in range(sum(counts))])
-    outputs = []
+    outputs: list[fx.Node] = []
     for stretch in stretches:
         copies = {}
         for spec, node in zip(stretch.graph_signature.input_specs, stretch.graph.nodes, strict=False):

@@ -29,6 +29,7 @@ from etsuite.reports.results.record import Result
 
 Rows = list[list[Any]]  # the outputs for each call
 
+_SIDE_BY_SIDE = 40  # stretches in one program. The time of a partitioner grows faster than its graph
 _MAX_LOWERINGS = 5  # of each layer, on average, while programs that fail are halved
 _MAX_SUSPECTS = 8  # that are tried between their neighbours
 _SHOWS_AGAIN = 0.4  # of the error. Where other roundings drown it, half of it seems to show whether it is there or not
@@ -81,9 +82,10 @@ class StretchJudge:
     # On the backend
 
     def _run_in_halves(self, stretches: list[Stretch]) -> dict[Stretch, Rows]:
-        """Run all in one program. If that fails, try each half, so that one odd layer does not cost all the others."""
+        """Run many in each program. If one fails, try each half, so that one odd layer does not cost all the others."""
         outputs: dict[Stretch, Rows] = {}
-        pending, budget = [stretches], _MAX_LOWERINGS * len(stretches)
+        pending = [stretches[start : start + _SIDE_BY_SIDE] for start in range(0, len(stretches), _SIDE_BY_SIDE)]
+        budget = _MAX_LOWERINGS * len(stretches)
         while pending and budget > 0:
             group = pending.pop(0)
             budget -= len(group)

@@ -1,0 +1,99 @@
+"""Puts cases in the order of what each is likely to tell, for the time that it takes.
+
+A case is worth more the nearer it is to the edit, and the less it has in common with those before it. So the first
+few cover many operators, and the first few of an operator cover many of its choices.
+"""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy
+
+from etsuite.cases.case import GENERATED, split_id
+from etsuite.reach.aim import Aim, words_of
+from etsuite.reports.results.record import FAILING
+
+_FADING = 0.3  # of a feature's worth, each time that a case has it
+_HALF_AFTER = 12  # cases of an operator, its next one is worth half as much
+_ANY_CASE, _SMOKE_CASE = 0.005, 0.03  # the weight of one that nothing points to
+
+# A case with such a tag is often declined, or is about a corner. A word of the edit makes up for that.
+_BY_TAG = {
+    "empty": 0.3, "nonfinite": 0.3, "float64": 0.2, "bfloat16": 0.35, "float16": 0.7, "int8": 0.4, "uint8": 0.4,
+    "int16": 0.4, "int32": 0.6, "int64": 0.4, "bool": 0.5, "dynamic": 0.7, "high_rank": 0.8, "large_int": 0.5,
+    GENERATED: 0.6,
+}  # fmt: skip
+_BY_VERDICT: dict[str, float] = {**dict.fromkeys(FAILING, 0.03), "unsupported": 0.1, "fallback": 0.6}
+
+
+@dataclass(frozen=True)
+class Prospect:
+    """What is known of a case before it runs."""
+
+    id: str
+    ops: tuple[str, ...] = ()
+    tags: frozenset[str] = frozenset()
+    smoke: bool = False
+    seconds: float = 1.0
+    verdict: str = ""  # in a baseline. For a generated call, that of the case which it starts from
+
+
+def most_telling_first(prospects: Sequence[Prospect], aim: Aim) -> list[str]:
+    """Return the ids in order. The same input gives the same order in every process."""
+    prospects = sorted(prospects, key=lambda prospect: prospect.id)
+    operators = [max(prospect.ops, key=aim.weight_of, default="") for prospect in prospects]
+    worth = numpy.array([_weight(*pair, aim) for pair in zip(prospects, operators, strict=True)])
+    features = [_features(*pair) for pair in zip(prospects, operators, strict=True)]
+    holders, of_operator = _positions(features), _positions([[operator] for operator in operators])
+    shares = numpy.array([len(own) ** -0.5 for own in features])
+    novelty = numpy.array([float(len(own)) for own in features])
+
+    left = dict.fromkeys(holders, 1.0)  # of each feature's worth
+    taken = dict.fromkeys(of_operator, 0)
+    order = []
+    for _ in prospects:
+        scores = worth * (0.1 + novelty * shares)
+        best = int(scores.argmax())
+        order.append(prospects[best].id)
+        for feature in features[best]:
+            novelty[holders[feature]] -= left[feature] * (1 - _FADING)
+            left[feature] *= _FADING
+        count = taken[operators[best]] = taken[operators[best]] + 1
+        worth[of_operator[operators[best]]] *= (_HALF_AFTER + count - 1) / (_HALF_AFTER + count)
+        worth[best] = -numpy.inf
+    return order
+
+
+def _weight(prospect: Prospect, operator: str, aim: Aim) -> float:
+    weight = _SMOKE_CASE if prospect.smoke else _ANY_CASE
+    weight += aim.cases.get(prospect.id, 0.0) + aim.weight_of(operator) ** 2
+    for tag in sorted(prospect.tags):
+        if aim.words.get(tag, 0.0) < 1:
+            weight *= _BY_TAG.get(tag, 1.0)
+    own_words = words_of(f"{prospect.id} {' '.join(prospect.tags)}") - words_of(operator)
+    weight *= 1 + min(2.0, sum(aim.words.get(word, 0.0) for word in sorted(own_words)))
+    by_verdict = _BY_VERDICT.get(prospect.verdict, 1.0)
+    if GENERATED in prospect.tags:
+        by_verdict **= 0.5
+    return weight * by_verdict / prospect.seconds
+
+
+def _features(prospect: Prospect, operator: str) -> list[Hashable]:
+    """Return what a case shows: its operators, and for the main one its declaration, its choices and their pairs."""
+    start, choices = split_id(prospect.id)
+    stem, _, label = start.removesuffix("]").partition("[")
+    if not choices:  # someone wrote it for a reason of its own
+        choices = [*re.split(r"-(?=[A-Za-z])", label), prospect.id]
+    own = [stem, *prospect.ops, *choices, *itertools.combinations(choices, 2), *sorted(prospect.tags)]
+    return list(dict.fromkeys([*prospect.ops, *((operator, feature) for feature in own)]))
+
+
+def _positions(rows: Sequence[Sequence[Hashable]]) -> dict[Hashable, numpy.ndarray]:
+    found = defaultdict(list)
+    for at, row in enumerate(rows):
+        for item in row:
+            found[item].append(at)
+    return {item: numpy.array(positions) for item, positions in found.items()}
