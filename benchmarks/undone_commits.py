@@ -53,7 +53,7 @@ def check(flow, base, copy):
             time.sleep(0.5)
             has_ended = process.poll() is not None
             results = stored_results(Path(folder, "run/results.jsonl"))
-            failure = next((result for result in results if result.fails_run), None)
+            failure = next((result for result in results if result.fails_run and result.conclusive), None)
         seconds = time.monotonic() - started
         process.send_signal(signal.SIGTERM)
         return Outcome(failure, seconds, len(results), process.wait(), Path(folder, "log").read_text())

@@ -215,7 +215,7 @@ index_put = forms(
     vary=[*_dtypes, *NHWC, ax.first_constant, ax.last_constant, *empty(1, 2, 3)],
     rows=call(torch.index_put, tensor(4, 3, 2, 5), [_distinct(2, 4)], tensor(2, 3, 2, 5)),
     negative=call(torch.index_put, tensor(5, 4), [_distinct(3, 5, negative=True)], tensor(3, 4)),
-    two_indices=call(torch.index_put, tensor(5, 4), [_distinct(3, 5), index(3, below=4)], tensor(3)),
+    two_indices=call(torch.index_put, tensor(5, 4), [_distinct(3, 5), _distinct(3, 4)], tensor(3)),
     broadcast_values=call(torch.index_put, tensor(5, 4), [_distinct(3, 5)], tensor(4)),
     rank0_value=call(torch.index_put, tensor(5, 4), [_distinct(3, 5)], tensor()),
     accumulate=call(torch.index_put, tensor(3, 4), [index(7, below=3)], tensor(7, 4), accumulate=True),

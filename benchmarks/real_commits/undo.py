@@ -19,7 +19,7 @@ class Commit(NamedTuple):
     flow: str
     what: str
     files: Sequence[str] = ()  # reverse the diff of only these
-    edits: Sequence[dict[str, str]] = ()  # then replace `old` with `new` in `file`
+    edits: Sequence[dict[str, str]] = ()  # then replace `old` with `new` in `file`, which is new if `old` is empty
 
 
 def load(group: str) -> list[Commit]:
@@ -44,7 +44,8 @@ def texts_before(commit: Commit, checkout: Path | str, package: Path) -> dict[st
     texts = _reversed(commit, checkout, package, files) if files else {}
     for edit in commit.edits:
         file = edit["file"]
-        text = texts.get(file) or (package / file).read_text(encoding="utf-8")
+        path = package / file
+        text = texts.get(file) or (path.read_text(encoding="utf-8") if edit["old"] else "")
         if text.count(edit["old"]) != 1:
             raise ValueError(f"cannot undo {commit.hash}: {edit['old']!r} is not in {file} exactly once")
         texts[file] = text.replace(edit["old"], edit["new"])

@@ -21,7 +21,7 @@ from etsuite.reports.baseline.figures import Thresholds, figures_of, load_thresh
 from etsuite.reports.baseline.gate import Accepted, earliest_stage, judge
 from etsuite.reports.results.changes import FAILURES
 from etsuite.reports.results.comparison import agree, processor_explains
-from etsuite.reports.results.record import FAILING, Key, Result
+from etsuite.reports.results.record import FAILING, Key, Result, RunInfo
 from etsuite.reports.results.signatures import fingerprint
 from etsuite.reports.results.text import first_line, some
 from etsuite.reports.store.files import INFO_FILE
@@ -40,6 +40,7 @@ class Baseline:
     borrowed: set[str] = field(default_factory=set)  # the flows whose entries are for another version of executorch
 
     is_run: bool = False
+    run_info: RunInfo | None = None  # of the stored run that it was made of
     partial: list[str] = field(default_factory=list)  # why that run does not stand for its selection of cases
     shard: tuple[int, int] | None = None
 
@@ -250,7 +251,7 @@ def baseline_of_run(run: Run, *, given_by_user: bool = True) -> Baseline:
     """Take each result that says something about the backend as accepted."""
     baseline = baseline_of_results(run.results, run.info.seed)
     baseline.notes, baseline.given_by_user = list(run.warnings), given_by_user
-    baseline.partial = why_partial(run, shard_is_whole=True)
+    baseline.run_info, baseline.partial = run.info, why_partial(run, shard_is_whole=True)
     if run.info.is_one_of_several:
         baseline.shard = run.info.shard
     return baseline

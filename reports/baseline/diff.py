@@ -58,8 +58,8 @@ class Diff:
         return len({(row.flow, row.case) for row in self.changes[kind]})
 
 
-def diff_against(baseline: Baseline, run: Run, old: RunInfo | None = None, flows: Collection[str] = ()) -> Diff:
-    """Hold a run against a baseline, as `--et-baseline` does. `old` describes the run that the baseline was made of.
+def diff_against(baseline: Baseline, run: Run, flows: Collection[str] = ()) -> Diff:
+    """Hold a run against a baseline, as `--et-baseline` does.
 
     With `flows`, only those are compared. Otherwise the run must have every flow of the baseline.
     """
@@ -67,7 +67,7 @@ def diff_against(baseline: Baseline, run: Run, old: RunInfo | None = None, flows
     if chosen:
         run = replace(run, results=[result for result in run.results if result.flow.casefold() in chosen])
     baseline = replace(baseline, seed=run.info.seed, folder=str(run.folder))
-    diff = Diff(run, old)
+    diff = Diff(run, baseline.run_info)
     same_shard = baseline.shard == run.info.shard
     diff.gaps = [f"The new run {reason}." for reason in why_partial(run, shard_is_whole=same_shard)]
     diff.gaps += baseline.gaps(run, flows or baseline.flows)

@@ -2,7 +2,7 @@
 
 from etsuite.reports.baseline.diff import Diff, Row
 from etsuite.reports.render.attention import update_commands
-from etsuite.reports.render.layout import Table, cause_lines, cause_table, tally
+from etsuite.reports.render.layout import Table, cause_lines, cause_table, distinct, tally
 from etsuite.reports.results.changes import KINDS, WORSE
 from etsuite.reports.results.record import RunInfo
 from etsuite.reports.results.text import count, in_a_sentence, markdown, printable
@@ -29,7 +29,7 @@ def headline(diff: Diff) -> str:
     if not parts:
         parts.append("No verdict on regressions" if diff.gaps else "Nothing regressed")
     if diff.causes:
-        parts.append(count(len(diff.causes), "cause"))
+        parts.append(count(len(distinct(diff.causes)), "cause"))
     parts += [f"{name} {old} to {new}" for name, old, new in setup(diff).rows if name == "executorch"]
     return ", ".join(parts)
 

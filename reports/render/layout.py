@@ -151,7 +151,13 @@ def total(causes: list[Cause]) -> int:
     return sum(len(cause.results) for cause in causes)
 
 
-def tally(causes: list[Cause]) -> str:
+def distinct(causes: list[Cause]) -> list[list[Cause]]:
     """A catalogued fault counts once, even if it gives several verdicts."""
-    distinct = {cause.catalogued or at for at, cause in enumerate(causes)}
-    return f"{count(total(causes), 'case')}, {count(len(distinct), 'cause')}"
+    groups: dict[str | int, list[Cause]] = {}
+    for at, cause in enumerate(causes):
+        groups.setdefault(cause.catalogued or at, []).append(cause)
+    return list(groups.values())
+
+
+def tally(causes: list[Cause]) -> str:
+    return f"{count(total(causes), 'case')}, {count(len(distinct(causes)), 'cause')}"

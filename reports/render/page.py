@@ -15,10 +15,12 @@ import msgspec
 
 from etsuite.reports.baseline.diff import Diff
 from etsuite.reports.catalogue.causes import Cause, causes_in
+from etsuite.reports.catalogue.faults import SEVERITIES, Fault, load_catalogue
 from etsuite.reports.render.attention import alarms, new_and_known
 from etsuite.reports.render.diff import conclusion, headline, main_setup, setup
 from etsuite.reports.render.documents import provenance, write_tables
-from etsuite.reports.results.changes import KINDS, LOSSES, WORSE
+from etsuite.reports.render.layout import distinct
+from etsuite.reports.results.changes import BETTER, KINDS, LOSSES, WORSE
 from etsuite.reports.results.record import COLUMNS, FAILING, VERDICTS, Culprit, Result
 from etsuite.reports.results.text import (
     LOG_LINES,
@@ -38,13 +40,13 @@ from etsuite.reports.store.folder import Run
 
 _SCRIPTS = ("data.js", "overview.js", "cases.js", "page.js")
 _MESSAGE_LENGTH = 2000
-_TRACEBACK_LINES = 60
+_LINES_OF_A_BLOCK = 24
 
 
-def write_reports(run: Run) -> None:
+def write_reports(run: Run, diff: Diff | None = None) -> None:
     """Write the tables and the page into the run's folder."""
     write_tables(run)
-    replace_file(run.folder / PAGE_FILE, [render_html(run).encode()])
+    replace_file(run.folder / PAGE_FILE, [render_html(run, diff).encode()])
 
 
 def render_html(run: Run, diff: Diff | None = None) -> str:
@@ -87,11 +89,13 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
         new, known = diff.causes + ours, causes_in(run, old)
     else:
         new, known = new_and_known(run)
-    causes = new + known
+    new_causes = distinct(new)
+    causes = new_causes + distinct(known)
+    catalogue = {fault.id: fault for fault in load_catalogue().ranked()} if any(r.fault for r in results) else {}
     metrics = sorted({name for result in results for name in result.metrics})
     labelled = [column for column in COLUMNS if column.label]
     row_of = {id(result): row for row, result in enumerate(results)}
-    cause_of = {id(result): index for index, cause in enumerate(causes) for result in cause.results}
+    cause_of = {id(result): index for index, parts in enumerate(causes) for part in parts for result in part.results}
     return {
         "verdicts": [*(name for verdict in VERDICTS for name in (verdict, f"{verdict} (in float)")), NOT_CHECKED],
         "failing": sorted(FAILING),
@@ -107,9 +111,12 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
             "status": _column(statuses),
             "about": _column(tuple(r.about) for r in results),
             "credited": _column(tuple(r.credited) for r in results),
+            "inPart": _column(tuple(r.partly_taken) for r in results),
             "inFloat": _column(tuple(r.taken if r.left_in_float else r.credited_in_float) for r in results),
             "unchecked": _column(tuple(r.unchecked) for r in results),
             "losses": _column(map(_losses, judged)),
+            "changes": _column(map(_changes, judged)),
+            "unmet": _column(tuple(r.unmet) for r in results),
             "suiteFault": _column(map(suite_fault_in_words, results)),
             "culprit": _column((r.culprit for r in results), _culprit),
             "traceback": _column((r.traceback for r in results), _traceback),
@@ -134,10 +141,12 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
             "delegated": [sum(r.delegated_ops.values()) for r in results],
             "cpu": [sum(r.cpu_ops.values()) for r in results],
             "partlyChecked": [int(r.partly_checked) for r in results],
+            "better": [int(r.has_change(*BETTER.keys() - {"fixed"})) for r in judged],
+            "stretches": [r.stretches for r in results],
             "quantized": [r.quantized_ops for r in results],
             "bytes": [r.pte_bytes for r in results],
         },
-        "causes": [_cause(cause, row_of, known=at >= len(new)) for at, cause in enumerate(causes)],
+        "causes": [_cause(parts, row_of, catalogue, known=at >= len(new_causes)) for at, parts in enumerate(causes)],
         "diff": diff and _diff(diff, row_of),
     }
 
@@ -147,7 +156,14 @@ def _around_id(command: str, result: Result) -> tuple[str, ...]:
 
 
 def _culprit(culprit: Culprit | None) -> str:
-    return full_place(culprit.name, culprit.file, culprit.line) if culprit else ""
+    if not culprit:
+        return ""
+    proof = "confirmed by an experiment" if culprit.confirmed else "unconfirmed: the fault may lie elsewhere"
+    return f"{full_place(culprit.name, culprit.file, culprit.line)} ({proof})"
+
+
+def _changes(result: Result) -> tuple[str, ...]:
+    return tuple(f"{KINDS.get(c.kind, c.kind)}: {c.old or 'nothing'} → {c.new}" for c in result.changes)
 
 
 def _losses(result: Result) -> tuple[str, ...]:
@@ -167,10 +183,15 @@ def _column(values: Iterable[Any], show: Callable[[Any], str | Sequence[str]] = 
 
 
 def _traceback(text: str) -> list[str]:
-    """A chained error has its root cause at the top, so a long traceback loses its middle."""
-    lines, half = printable_lines(text), _TRACEBACK_LINES // 2
-    if len(lines) > _TRACEBACK_LINES:
-        lines[half:-half] = [f"... results.jsonl has the {len(lines) - 2 * half:,} lines between ..."]
+    """Shorten each stack and each message of a chained error by itself, so that every error of the chain stays."""
+    lines = []
+    for is_stack, group in itertools.groupby(printable_lines(text), lambda line: line.startswith(" ")):
+        block = list(group)
+        if len(block) > _LINES_OF_A_BLOCK:
+            note = f"  ... results.jsonl has the {len(block) - _LINES_OF_A_BLOCK:,} lines between ..."
+            half = _LINES_OF_A_BLOCK // 2
+            block = [note, *block[-_LINES_OF_A_BLOCK:]] if is_stack else [*block[:half], note, *block[-half:]]
+        lines += block
     return lines
 
 
@@ -188,15 +209,33 @@ def _short(value: float | None) -> float | None:
     return None if value is None else float(f"{value:.4g}")
 
 
-def _cause(cause: Cause, row_of: dict[int, int], known: bool) -> dict[str, Any]:
+def _cause(parts: list[Cause], row_of: dict[int, int], catalogue: dict[str, Fault], known: bool) -> dict[str, Any]:
+    """Describe one cause. It has several parts if a catalogued fault gives several verdicts."""
+    entry = catalogue.get(parts[0].catalogued)
     return {
-        "title": cause.sentence,
-        "verdict": cause.verdict,
-        "stage": printable(cause.stage),
-        "fault": cause.fault,
+        "title": parts[0].sentence,
+        "verdict": _each_once(part.verdict for part in parts),
+        "stage": _each_once(part.stage for part in parts),
+        "fault": _each_once(part.fault for part in parts),
         "known": known,
-        "example": row_of[id(cause.example)],
+        "example": row_of[id(parts[0].example)],
+        "rank": list(SEVERITIES).index(entry.severity) if entry else len(SEVERITIES),
+        "facts": _catalogued_facts(entry) if entry else [],
     }
+
+
+def _each_once(words: Iterable[str]) -> str:
+    return printable(", ".join(dict.fromkeys(filter(None, words))))
+
+
+def _catalogued_facts(fault: Fault) -> list[list[str]]:
+    facts = {
+        "Severity": SEVERITIES[fault.severity].lower(),
+        "The fault's culprit": _culprit(fault.culprit),
+        "Suspects": ", ".join(fault.suspects),
+        "Workaround": fault.workaround,
+    }
+    return [[name, printable(text)] for name, text in facts.items() if text]
 
 
 def _diff(diff: Diff, row_of: dict[int, int]) -> dict[str, Any]:

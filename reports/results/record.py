@@ -102,6 +102,7 @@ class Result(msgspec.Struct, kw_only=True):
     about: list[str] = []  # short names of the operators that the case is about: "softmax"
     credited: list[str] = []  # those of `about` that the backend itself took, whole
     credited_in_float: list[str] = []  # those that it took, but in float on a quantized flow; not in `credited`
+    partly_taken: list[str] = []  # those that it took in part, with the rest left on the CPU
     ops: list[str] = []  # ATen overloads before and after core decomposition: "aten.add.Tensor"
     tags: list[str] = []
 

@@ -53,13 +53,13 @@ def diff_stored(old: Run | Path | None, new: Run, flows: Sequence[str] = ()) -> 
     `flows` has the values of --flow.
     """
     version = new.info.packages.get("executorch", "")
-    runs, given, info = [new], None, None
+    runs, given = [new], None
     if isinstance(old, Run):
-        runs, given, info = [new, old], baseline_of_run(old), old.info
+        runs, given = [new, old], baseline_of_run(old)
     elif old:
         given = load_baseline([old], version, given_by_user=True)
     names = [stored_flow(name.strip(), *runs) for value in flows for name in value.split(",")]
-    return diff_against(choose_baseline(given, _own_expectations(new), version), new, info, names)
+    return diff_against(choose_baseline(given, _own_expectations(new), version), new, names)
 
 
 def stored_flow(name: str, *runs: Run) -> str:

@@ -131,6 +131,12 @@ def credited(about: Iterable[str], taken: list[fx.Node], left: list[fx.Node]) ->
     return [op for op in about if op in took and op not in remains]
 
 
+def partly_taken(uncredited: Iterable[str], taken: list[fx.Node]) -> list[str]:
+    """Return the operators of which the backend took some calls, or some of what they decompose into."""
+    took = set().union(*map(_origins, taken))
+    return [op for op in uncredited if op in took]
+
+
 def in_float(credited: Iterable[str], taken: list[fx.Node], unquantized: list[fx.Node]) -> list[str]:
     """Return the credited operators that stayed in float. `unquantized` holds nodes of the quantized graph."""
     names = {short_op(op_name(node)) for node in unquantized}

@@ -36,6 +36,7 @@ def report_lowering(trial: Trial) -> None:
         taken = list(trial.traits.about)
     else:
         taken = operators.credited(trial.traits.about, split.taken, split.left)
+    result.partly_taken = operators.partly_taken((op for op in trial.traits.about if op not in taken), split.taken)
     in_float: list[str] = []
     if (found := trial.quantization) and found.in_float:
         lowered = [*lowering.delegated, *lowering.on_cpu]

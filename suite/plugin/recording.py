@@ -209,10 +209,18 @@ class Recorder:
             if not self.shared.recording:  # --et-changed says itself what it leaves unchecked
                 writer.info.gaps = self.shared.baseline.gaps(so_far, [flow.name for flow in self._flows])
             self._run = writer.finish(interrupted=from_outside or self._collection_failed)
+        self._write_reports(self._run)
+        self._remember_durations(self._run)
+
+    def _write_reports(self, run: Run) -> None:
+        from etsuite.reports.baseline.diff import diff_against
         from etsuite.reports.render.page import write_reports
 
-        write_reports(self._run)
-        self._remember_durations(self._run)
+        baseline, diff = self.shared.baseline, None
+        # Under --et-changed, the recorded text also decides what is new, and changes.md says what changed.
+        if baseline.given_by_user and not self.shared.recording:
+            diff = diff_against(baseline, run, [flow.name for flow in self._flows])
+        write_reports(run, diff)
 
     def _drop_left_out(self, writer: RunWriter) -> None:
         """Record the cases that the time left out as `-k` would have. A resumed run may have a result for some."""

@@ -23,6 +23,7 @@ _TITLE = 0.6  # of the file, the class or the function
 _NOT_RARE = 0.03  # a line that every case runs
 
 _OPERATOR = re.compile(r"\baten(?:\.|::)(\w+)|(\w+)\.(?:default|Tensor|Scalar|vec)\w*")
+_DTYPE = re.compile(r"\btorch\.(u?int\d+|bfloat16|float16|float64|half|long|bool)\b")
 # Words of code, as the ids and the tags of cases have them.
 _SYNONYMS = {
     "fp16": "float16", "half": "float16", "bf16": "bfloat16", "long": "int64", "nhwc": "last", "order": "last",
@@ -45,6 +46,7 @@ class Aim:
 
     cases: _Weights = field(default_factory=_Weights)  # the recorded cases, by how near they come
     words: _Weights = field(default_factory=_Weights)  # of the code, such as `keepdim`
+    dtypes: set[str] = field(default_factory=set)  # that the edited statements name, or the blocks that they guard
     _named: _Weights = field(default_factory=_Weights)  # operators
     _titles: _Weights = field(default_factory=_Weights)  # runs of words in identifiers, joined
     _reaching: dict[str, float] = field(default_factory=dict)  # operators
@@ -114,6 +116,8 @@ def _add_names(aim: Aim, found: Found, text: str) -> None:
         aim.words.raise_to(word, 0.5)
     for word in words_of(old) ^ words_of(new):
         aim.words.raise_to(word, 1.0)
+    for dtype in _DTYPE.findall(_text_of((*found.edit.old, *found.edit.new), only_header=False)):
+        aim.dtypes.add(_SYNONYMS.get(dtype, dtype))
 
 
 def _text_of(statements: Sequence[ast.AST], only_header: bool) -> str:

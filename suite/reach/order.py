@@ -19,6 +19,7 @@ from etsuite.reports.results.record import FAILING
 _FADING = 0.3  # of a feature's worth, each time that a case has it
 _HALF_AFTER = 12  # cases of an operator, its next one is worth half as much
 _ANY_CASE, _SMOKE_CASE = 0.005, 0.03  # the weight of one that nothing points to
+_NAMED_DTYPE = 0.2  # is added for a dtype of the edit, whatever the operator
 
 # A case with such a tag is often declined, or is about a corner. A word of the edit makes up for that.
 _BY_TAG = {
@@ -70,7 +71,9 @@ def most_telling_first(prospects: Sequence[Prospect], aim: Aim) -> list[str]:
 def _weight(prospect: Prospect, operator: str, aim: Aim) -> float:
     weight = _SMOKE_CASE if prospect.smoke else _ANY_CASE
     weight += aim.cases.get(prospect.id, 0.0) + aim.weight_of(operator) ** 2
-    for tag in sorted(prospect.tags):
+    if not aim.dtypes.isdisjoint(prospect.tags):
+        weight += _NAMED_DTYPE
+    for tag in sorted(prospect.tags - aim.dtypes):
         if aim.words.get(tag, 0.0) < 1:
             weight *= _BY_TAG.get(tag, 1.0)
     own_words = words_of(f"{prospect.id} {' '.join(prospect.tags)}") - words_of(operator)

@@ -1,5 +1,6 @@
 """A user's own model: its requirements, its float model, and its time limit."""
 
+import copy
 import dataclasses
 import math
 import time
@@ -89,6 +90,24 @@ def test_a_bad_calibration_is_a_loss_once_the_float_model_is_given(run_case):
     assert (result.verdict, result.at_fault, result.metrics) == ("quant_loss", "quantizer", {"from_float": 0.0})
     right = run_case("xnnpack", lambda: came_quantized(1.0))
     assert (right.verdict, right.unchecked) == ("pass", []) and 25 < right.snr_db < 60
+
+
+def trained_quantized():
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+    from torchao.quantization.pt2e import move_exported_model_to_eval, quantize_pt2e
+
+    model, image = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()), torch.randn(4, 3, 8, 8)
+    quantizer = xnnpack.XNNPACKQuantizer().set_global(xnnpack.get_symmetric_quantization_config(is_qat=True))
+    prepared = quantize_pt2e.prepare_qat_pt2e(torch.export.export(copy.deepcopy(model), (image,)).module(), quantizer)
+    for _ in range(40):  # until the batch norms of both have settled
+        prepared(image), model(image)
+    module = move_exported_model_to_eval(quantize_pt2e.convert_pt2e(prepared))
+    return Subject(module, [(image,)], float_model=model.eval())
+
+
+def test_a_model_from_quantization_aware_training_is_held_to_its_float_model(run_case):
+    result = run_case("xnnpack", trained_quantized)
+    assert (result.verdict, result.message) == ("pass", "") and 20 < result.snr_db < 60
 
 
 def test_without_a_float_model_there_is_no_snr(run_case):

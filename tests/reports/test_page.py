@@ -1,11 +1,13 @@
 """The HTML report, in a real browser that is offline."""
 
 import os
+import re
 import shutil
 import subprocess
 
 import pytest
 
+from etsuite.reports.catalogue.faults import SEVERITIES
 from etsuite.reports.results.record import Culprit
 from etsuite.reports.results.text import printable
 from etsuite.reports.store.folder import load_run
@@ -147,7 +149,7 @@ def test_what_was_left_in_float_or_not_checked_is_marked_and_can_be_filtered(ope
     for verdict, cases in [("pass", ["add[a]", "chain[a]"]), ("pass (in float)", ["abs[a]"]), ("error", ["pad[a]"])]:
         page.get_by_label("Verdict").select_option(verdict)
         expect(listed(page)).to_have_text(cases)
-    expect(page.locator("dl")).to_contain_text("Pad, npu/pad.py:7")
+    expect(page.locator("dl")).to_contain_text("Pad, npu/pad.py:7 (unconfirmed")
     expect(page.locator("dl")).to_contain_text("in <pad>")
 
 
@@ -253,6 +255,115 @@ def test_a_command_copied_from_a_real_run_repeats_its_failure(open_report, tmp_p
     shell(page.evaluate("navigator.clipboard.readText()") + " --et-report-dir again")
     [before], [after] = first.results, load_run(tmp_path / "again").results
     assert (after.case, after.verdict, after.worst) == ("addmm[alpha=2.0]", "mismatch", before.worst)
+
+
+@pytest.fixture(scope="module")
+def real_run(tmp_path_factory):
+    """The second of two real runs, held against the first. It has a requirement that no program meets."""
+    folder = tmp_path_factory.mktemp("nights")
+    cases = [
+        "hardsigmoid[2x3x4x5]",
+        "addmm[alpha=2.0]",
+        "remainder[int32]",
+        "batch_norm[6x3]",
+        "transposed_input[linear]",
+    ]
+    first = ["--flow", "xnnpack", "--et-report-dir", "monday"]
+    second = ["--flow", "xnnpack,arm_tosa_fp", "--et-report-dir", "tuesday", "--et-baseline", "monday"]
+    for options, status in [(first, 0), ([*second, "--et-require", "pte_bytes<=1"], 1)]:
+        command = ["etsuite", "run", "--et-no-rerun", *options, *(f"--et-case={case}" for case in cases)]
+        done = subprocess.run(command, cwd=folder, env={**os.environ, "PATH": search_path()}, capture_output=True)
+        assert done.returncode == status, done.stdout
+    return load_run(folder / "tuesday")
+
+
+@pytest.fixture
+def own_page(browser, real_run):
+    page = browser.new_context(offline=True).new_page()
+    page.goto((real_run.folder / "report.html").as_uri())
+    yield page
+    page.context.close()
+
+
+@pytest.mark.slow
+class TestThePageThatARunWrites:
+    @staticmethod
+    def open_case(page, flow, case):
+        page.goto(f"{page.url}#view=cases&open={flow}+{case}")
+
+    def test_it_shows_what_changed_since_the_baseline(self, own_page):
+        own_page.get_by_role("link", name="Against the baseline").click()
+        own_page.locator("#newly_failing tr", has_text="xnnpack").get_by_role("link", name="hardsigmoid").click()
+        expect(own_page.locator("dt:text-is('Requirements missed') + dd")).to_have_text("pte_bytes<=1")
+        expect(own_page.locator("dt:text-is('Against the baseline') + dd")).to_contain_text("pass → unmet")
+
+    def test_known_faults_come_by_severity_with_a_culprit_and_a_workaround(self, own_page):
+        known = own_page.locator("#causes tbody tr:has(.mark.known)")
+        texts = known.all_inner_texts()
+        ranks = [rank for text in texts for rank, words in enumerate(SEVERITIES.values()) if words.lower() in text]
+        assert len(ranks) == len(texts)
+        assert ranks == sorted(ranks) != sorted(ranks, reverse=True)
+        expect(known.filter(has_text="xnnpack-addmm-alpha")).to_contain_text(re.compile("culprit: .*Workaround: "))
+
+    def test_an_operator_that_was_taken_in_part_is_not_said_to_run_on_the_cpu(self, own_page, real_run):
+        own_page.goto(
+            real_run.folder.with_name("monday").joinpath("report.html").as_uri() + "#view=cases&op=hardsigmoid"
+        )
+        expect(own_page.locator("#cases")).to_contain_text("hardsigmoid was taken in part")
+        expect(own_page.locator("#cases")).not_to_contain_text("ran on the CPU")
+
+    def test_a_long_traceback_keeps_its_root_error(self, own_page):
+        self.open_case(own_page, "arm_tosa_fp", "batch_norm[6x3]")
+        traceback = own_page.locator("dt:text-is('Traceback') + dd")
+        expect(traceback).to_contain_text(re.compile("lines between.*RuntimeError: Expected 4-dimensional", re.DOTALL))
+
+    def test_a_filter_does_not_deny_the_new_failures_that_it_hides(self, own_page):
+        own_page.get_by_label("Verdict").select_option("mismatch")
+        expect(own_page.locator("#causes h2")).to_contain_text(re.compile(r"^The filters show 0 of \d+ new failures"))
+
+    def test_it_counts_causes_as_the_summary_does(self, own_page, real_run):
+        cases, causes = re.search(
+            r"Known failures: (\d+) cases, (\d+)", (real_run.folder / "summary.md").read_text()
+        ).groups()
+        expect(own_page.locator("#causes h2")).to_contain_text(f"{cases} known failures from {causes} causes")
+
+    def test_a_place_that_raised_is_called_unconfirmed(self, own_page):
+        self.open_case(own_page, "xnnpack", "transposed_input[linear]")
+        expect(own_page.locator("dt:text-is('Culprit') + dd")).to_contain_text(re.compile(r"runtime/.*\(unconfirmed"))
+
+    def test_back_returns_to_the_view_before_a_search(self, own_page):
+        own_page.get_by_role("link", name="Cases", exact=True).click()
+        own_page.get_by_label("Search").press_sequentially("addmm")
+        expect(listed(own_page)).to_have_count(2)
+        own_page.go_back()
+        expect(listed(own_page)).to_have_count(10)
+
+    @pytest.mark.parametrize("view", ["", "cases", "diff"])
+    def test_on_a_phone_each_cell_shows_with_its_heading(self, own_page, view):
+        own_page.set_viewport_size({"width": 390, "height": 800})
+        own_page.goto(f"{own_page.url}#view={view}")
+        cells = own_page.locator("#view section:not(#matrix) td:not(.text):not(:empty):not(:has(button))")
+        facts = cells.evaluate_all(
+            "cells => cells.map(c => [getComputedStyle(c, '::before').content, c.getBoundingClientRect().right])"
+        )
+        assert facts
+        assert all(re.search(r'"\w', heading) and 0 < right <= 390 for heading, right in facts)
+
+    @pytest.mark.parametrize("view", ["", "cases&flow=xnnpack&without=smoke", "cases&flow=xnnpack", "diff"])
+    def test_no_link_loses_the_keyboard_focus(self, own_page, view):
+        own_page.goto(f"{own_page.url}#view={view}")
+        links = own_page.locator("a:visible")
+        for at in range(links.count()):
+            links.nth(at).press("Enter")
+            assert own_page.evaluate("document.activeElement !== document.body"), own_page.url
+            own_page.go_back()
+
+
+def test_a_fault_with_two_verdicts_is_one_cause(open_report, result, store):
+    known = {"expected": True, "fault": "npu-pad", "fault_title": "Padding is wrong"}
+    page = open_report(store([result("pad[a]", "error", **known), result("pad[b]", "mismatch", **known)]))
+    expect(page.locator("#causes h2")).to_contain_text("2 known failures from 1 cause")
+    expect(page.locator("#causes tbody tr")).to_have_count(1)
 
 
 def test_a_new_column_is_searched_and_is_in_the_details(result, store, open_report, new_column):

@@ -3,6 +3,7 @@
 const PAGE_ROWS = 100;
 const FIRST_CHANGES = 20;
 const SEVERITY = { new: 0, lost: 1, known: 2, fixed: 3, "": 4 };
+const NOT_TAKEN = { fallback: "ran on the CPU", in_part: "was taken in part", in_float: "stayed in float" };
 const OF_BOUND = "The largest error, divided by what rounding can explain. Above 1, the case fails.";
 // The columns of figures. A first click puts the worst first, and a second the best.
 const FIGURES = [
@@ -67,22 +68,17 @@ function caseLines(row, view, figures, alone) {
   const operators = numbers.delegated[row] + numbers.cpu[row];
   const name = markOf(row, view.op);
   const notes = [
-    name !== markOf(row) && `${view.op} ${name === "fallback" ? "ran on the CPU" : "stayed in float"}`,
+    name !== markOf(row) && name in NOT_TAKEN && `${view.op} ${NOT_TAKEN[name]}`,
     ...value("losses", row), status === "fixed" && "fixed", numbers.partlyChecked[row] > 0 && "partly checked",
   ];
   const toggle = steadyLink(`case ${row}`, { page: view.page > 1 ? view.page : "", open: open ? "" : caseKey(row) }, value("case", row));
-  const labelled = (label, text) => {
-    const element = cell("number", text);
-    element.dataset.label = label;
-    return element;
-  };
   const line = el("tr", { className: open ? "card open" : "card" },
     cell("text", Object.assign(toggle, { ariaExpanded: open || alone })),
     cell("", value("flow", row)),
     cell("tight", mark(name, verdict), failing.has(verdict) && value("stage", row) && `at ${value("stage", row)} `, notes.filter(Boolean).join(", ")),
     cell("", value("evidence", row)),
-    figures.map(({ title, values, show }) => labelled(title, values[row] !== null && show(values[row]))),
-    labelled("Delegated", operators > 0 && `${numbers.delegated[row]} of ${operators}`));
+    figures.map(({ values, show }) => cell("number", values[row] !== null && show(values[row]))),
+    cell("number", operators > 0 && `${numbers.delegated[row]} of ${operators}`));
   return [line, (open || alone) && el("tr", { className: "details" }, el("td", { colSpan: line.cells.length }, details(row)))];
 }
 
@@ -94,6 +90,9 @@ function details(row) {
   const facts = [
     ["Message", block("message")],
     ["Fault", value("fault", row)],
+    ...(cause?.facts ?? []),
+    ["Requirements missed", block("unmet")],
+    ["Against the baseline", block("changes")],
     ["Worst element", value("worst", row)],
     ["Run by", value("runner", row)],
     ["Not checked", block("unchecked")],
@@ -107,9 +106,11 @@ function details(row) {
     ["Operators", value("about", row).join(", ")],
     ["Tags", value("tags", row).join(", ")],
     ["Left on the CPU", value("cpuOps", row).join(", ")],
+    ["Taken in part", value("inPart", row).join(", ")],
     ["Taken in float", value("inFloat", row).join(", ")],
     ["Evaluated in eager", value("eagerOps", row).join(", ")],
     ["Quantized", numbers.quantized[row] !== null && plural(numbers.quantized[row], "operator")],
+    ["Judged one by one", numbers.stretches[row] > 0 && plural(numbers.stretches[row], "layer")],
     ["Repeat", toCopy(command(row))],
     ["Find the cause", toCopy(explain(row), "Copy explain")],
     ["Write a script", toCopy(reduce, "Copy reduce")],

@@ -18,6 +18,7 @@ const MARKS = {
   reference: ["ref", "right on a reference model"],
   in_float: ["float", "taken, but left in float on a quantized flow"],
   lowered: ["low", "lowered, never run"],
+  in_part: ["part", "taken in part, with the rest on the CPU"],
   fallback: ["cpu", "not taken by the backend"],
   unsupported: ["n/a", "unsupported"],
   not_run: ["?", "not run"],
@@ -34,6 +35,7 @@ function markOf(row, operator) {
   if (verdict === "not checked here") return "skipped";
   if (verdict === "fallback" || verdict === "unsupported") return verdict;
   if (operator === undefined ? leftInFloat(row) : value("inFloat", row).includes(operator)) return "in_float";
+  if (value("inPart", row).includes(operator)) return "in_part";
   if (operator !== undefined && !value("credited", row).includes(operator)) return "fallback";
   if (verdict !== "pass") return verdict;
   const evidence = value("evidence", row);
@@ -58,7 +60,7 @@ function rowTest(name, accept) {
 
 // All the text that a case's line or its details show.
 const SEARCHED = ["case", "flow", "verdict", "stage", "evidence", "about", "tags", "message", "culprit", "unchecked",
-  "fault", "worst", "traceback", "log", "cpuOps", "eagerOps", "losses", "suiteFault", "runner",
+  "fault", "worst", "traceback", "log", "cpuOps", "eagerOps", "losses", "changes", "unmet", "suiteFault", "runner",
   ...data.labelled.map(([, name]) => name)];
 const lowerCase = new Map();
 
@@ -67,7 +69,7 @@ function searchTest(word) {
     if (!lowerCase.has(name)) lowerCase.set(name, columns[name].values.map((v) => String(v).toLowerCase()));
     return rowTest(name, (_, index) => lowerCase.get(name)[index].includes(word));
   });
-  const causes = data.causes.map(({ title, verdict, stage, fault }) => `${title} ${verdict} at ${stage} ${fault}`.toLowerCase().includes(word));
+  const causes = data.causes.map(({ title, verdict, stage, fault, facts }) => `${title} ${verdict} at ${stage} ${fault} ${facts}`.toLowerCase().includes(word));
   return (row) => causes[numbers.cause[row]] || tests.some((test) => test(row));
 }
 
@@ -79,6 +81,7 @@ function filteredRows(view) {
     if (view[name]) tests.push(rowTest(name, (v) => v === view[name]));
   }
   if (view.status === "partly") tests.push((row) => numbers.partlyChecked[row]);
+  else if (view.status === "better") tests.push((row) => numbers.better[row]);
   else if (view.status) tests.push(rowTest("status", (v) => v === view.status));
   if (view.op) tests.push(rowTest("about", (v) => v.includes(view.op)));
   if (view.tag) tests.push(rowTest("tags", (v) => v.includes(view.tag)));
@@ -116,12 +119,18 @@ const link = (changes, ...children) => el("a", { href: href(changes) }, children
 const steadyLink = (id, ...rest) => Object.assign(link(...rest), { id });
 const cell = (className, ...children) => el("td", { className }, children);
 const quiet = (...children) => el("p", { className: "quiet" }, children);
-const section = (id, title, ...children) => el("section", { id }, el("h2", {}, title), children);
+const section = (id, title, ...children) => el("section", { id }, el("h2", { tabIndex: -1 }, title), children);
 const mark = (name, text) => el("span", { className: `mark ${name}`, title: MARKS[name][1] }, `${MARKS[name][0]} ${text}`.trim());
 
+// On a narrow screen a row is a card, and each of its cells carries its own heading.
 function table(headings, rows) {
-  const heading = (h) => (h instanceof HTMLTableCellElement ? h : el("th", {}, h));
-  return el("table", {}, el("thead", {}, el("tr", {}, headings.map(heading))), el("tbody", {}, rows));
+  const heads = headings.map((h) => (h instanceof HTMLTableCellElement ? h : el("th", {}, h)));
+  const body = el("tbody", {}, rows);
+  const labels = heads.map((head) => (head.querySelector("a") ?? head).firstChild?.textContent ?? "");
+  for (const line of body.querySelectorAll("tr.card")) {
+    for (const item of line.cells) item.dataset.label = labels[item.cellIndex];
+  }
+  return el("table", {}, el("thead", {}, el("tr", {}, heads)), body);
 }
 
 const numberHeading = (...children) => el("th", { className: "number" }, children);

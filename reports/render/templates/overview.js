@@ -14,7 +14,7 @@ function overview(rows, view) {
 function causeGroups(rows) {
   return [...groupBy(rows.filter((row) => numbers.cause[row] >= 0), (row) => numbers.cause[row])]
     .map(([index, members]) => ({ ...data.causes[index], rows: members, target: { view: "cases", cause: index } }))
-    .sort((a, b) => a.known - b.known || b.rows.length - a.rows.length);
+    .sort((a, b) => a.known - b.known || (a.known && a.rank - b.rank) || b.rows.length - a.rows.length);
 }
 
 function causesSection(rows, view) {
@@ -22,11 +22,14 @@ function causesSection(rows, view) {
   const tally = (known, noun) => {
     const own = groups.filter((group) => group.known === known);
     const cases = own.reduce((sum, group) => sum + group.rows.length, 0);
+    const inRun = numbers.cause.filter((index) => data.causes[index]?.known === known).length;
+    if (cases < inRun) return `The filters show ${integer(cases)} of ${plural(inRun, noun)}`;
     return cases ? `${plural(cases, noun)} from ${plural(own.length, "cause")}` : `No ${noun}s`;
   };
   const others = [
     ["lost", "worse than the baseline without failing", (row) => value("status", row) === "lost"],
     ["fixed", "fixed since the baseline", (row) => value("status", row) === "fixed"],
+    ["better", "better than the baseline", (row) => numbers.better[row]],
     ["partly", "only partly checked", (row) => numbers.partlyChecked[row]],
   ].map(([status, words, test]) => {
     const cases = rows.filter(test).length;
@@ -45,7 +48,7 @@ function causeTable(groups, view) {
       cell("number", integer(group.rows.length)),
       cell("tight", mark(group.known ? "known" : "new", group.verdict), group.stage && `at ${group.stage}`),
       cell("tight", group.fault),
-      cell("text", link(group.target, group.title)),
+      cell("text", link(group.target, group.title), group.facts.map(([name, text]) => el("div", { className: "small quiet" }, `${name}: ${text}`))),
       el("td", { className: "small", title: flows.join(", ") }, flows.length > 2 ? `${flows.length} flows` : flows.join(", ")),
       cell("number", copyButton(command(example))));
   });
@@ -71,8 +74,8 @@ function flowsSection(byFlow, view) {
   const lines = byFlow.map(([flow, rows]) => {
     const source = (row) => value("evidence", row) + (value("runner", row) && ` (${value("runner", row)})`);
     const evidence = [...new Set(rows.filter((row) => value("evidence", row) !== "none").map(source))];
-    return el("tr", {},
-      cell("", link({ view: "cases", flow }, flow)),
+    return el("tr", { className: "card" },
+      cell("text", link({ view: "cases", flow }, flow)),
       cell("", marks(rows, view.op)),
       cell("small", evidence.sort().join(", ") || "none"),
       cell("small", delegationPlot(rows)),

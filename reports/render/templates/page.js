@@ -1,7 +1,7 @@
 // Wires the filters and the address to the views.
 
 const NO_FILTERS = Object.fromEntries(FILTERS.map((name) => [name, ""]));
-const STATUS = { new: "new failures", known: "known failures", lost: "worse, not failing", fixed: "fixed", partly: "partly checked" };
+const STATUS = { new: "new failures", known: "known failures", lost: "worse, not failing", fixed: "fixed", better: "better", partly: "partly checked" };
 const form = document.getElementById("filters");
 const byId = (id) => document.getElementById(id);
 
@@ -38,7 +38,7 @@ function render() {
   const name = Object.hasOwn(views, view.view) ? view.view : "";
   if (name !== "cases") delete view.cause; // a cause narrows only the list of its cases
   const rows = filteredRows(view);
-  const focused = document.activeElement?.id;
+  const focused = document.activeElement;
 
   for (const control of form.elements) control.value = (control.name !== "without" && view[control.name]) || "";
   for (const tab of document.querySelectorAll("nav a")) {
@@ -52,17 +52,28 @@ function render() {
   byId("run").hidden = name !== "run";
   if (data.diff) byId("setup").hidden = name !== "diff";
   byId("view").replaceChildren(el("div", {}, (views[name] ?? overview)(rows, view)));
-  if (focused) byId(focused)?.focus({ preventScroll: true });
+  if (!focused.checkVisibility()) refocus(focused.id);
+}
+
+// The focus goes to the same link in the new view. If that has none, it goes to the view's first heading.
+function refocus(id) {
+  const targets = [id && byId(id), ...document.querySelectorAll("main h2")];
+  targets.find((target) => target && target.checkVisibility())?.focus({ preventScroll: true });
 }
 
 // Each entry of the history keeps its own place, since the browser would restore that before the view is drawn.
 const keepPlace = () => history.replaceState({ top: scrollY, focused: document.activeElement?.id }, "");
 
-function goTo(address, replace = false) {
+// A search is one entry of the history, so that Back undoes it whole, and not a letter at a time.
+let isSearching = false;
+
+function goTo(address, searches = false) {
   const [before, turnsPage] = [state(), ["previous", "next"].includes(document.activeElement?.id)];
   keepPlace();
-  history[replace ? "replaceState" : "pushState"](null, "", address);
+  history[searches && isSearching ? "replaceState" : "pushState"](null, "", address);
+  isSearching = searches;
   render();
+  if (turnsPage) refocus();
   if (turnsPage || before.view !== state().view) showOpenCase();
 }
 
@@ -74,6 +85,7 @@ function showOpenCase() {
 }
 
 function restore() {
+  isSearching = false;
   render();
   if (!history.state) return showOpenCase();
   scrollTo(0, history.state.top);
@@ -84,7 +96,6 @@ history.scrollRestoration = "manual";
 form.addEventListener("submit", (event) => event.preventDefault());
 form.addEventListener("input", ({ target }) => {
   const chosen = target.name === "without" ? [...new Set([...excluded(state()), target.value])].join() : target.value;
-  // Typing replaces the address, so that Back does not undo it a letter at a time.
   goTo(href({ [target.name]: chosen }), target.name === "q");
 });
 addEventListener("click", (event) => {

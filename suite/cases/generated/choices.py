@@ -19,6 +19,7 @@ from etsuite.cases.operands import TensorSpec, layer
 
 _RANKS = (1, 2, 3, 4, 5)
 _COUNTS = (1, 2, 3, 5, 6, 11)  # of a list of tensors. Backends have kernels for up to five, and split longer ones
+_BROADCAST_OPERANDS = 3  # the first so many tensors of a call
 _NEW_SIZES = (2, 3, 2, 3)  # of the dimensions that a higher rank adds
 _DECLARED_VALUES = 4  # of one argument, from the other cases of its operator
 _DIM_ARGUMENT = re.compile(r"(start_|end_)?dims?\d?|dimension|axis")
@@ -57,6 +58,7 @@ def offered(call: Call, relatives: Sequence[Call]) -> list[Choice]:
     for factor, of_factor in _AXES.items():
         found += [Choice(factor, axis.label, axis.label in _OFTEN_DECLINED) for axis in of_factor]
     found.append(Choice("operands", "same_tensor"))
+    found += [Choice("size", f"broadcast{at}") for at in range(len(call.tensors[:_BROADCAST_OPERANDS]))]
     return found + [Choice("context", name) for name in _CONTEXTS]
 
 
@@ -72,11 +74,12 @@ def _apply(call: Call, label: str) -> Call | None:
     if not isinstance(call.function, partial) or call.function.func is _in_context:  # a context comes last
         return None
     name, has_value, value = label.partition("=")
-    counted = re.fullmatch(r"(rank|count)(\d{1,2})", label)
+    counted = re.fullmatch(r"(rank|count|broadcast)(\d{1,2})", label)
     if has_value:
         return _with_argument(call, name, value)
     if counted:
-        return {"rank": _with_rank, "count": _with_count}[counted[1]](call, int(counted[2]))
+        change = {"rank": _with_rank, "count": _with_count, "broadcast": _with_broadcast}[counted[1]]
+        return change(call, int(counted[2]))
     if label.startswith("as."):
         return _as_overload(call, label.removeprefix("as."))
     if label == "same_tensor":
@@ -207,6 +210,15 @@ def _with_count(call: Call, count: int) -> Call | None:
     return None
 
 
+def _with_broadcast(call: Call, position: int) -> Call | None:
+    """Give one tensor of several a last size of 1, so that it has to be broadcast to the others."""
+    tensors = call.tensors
+    if len(tensors) < 2 or position >= len(tensors) or tensors[position].shape[-1:] in ((), (1,)):
+        return None
+    narrowed = replace(tensors[position], shape=(*tensors[position].shape[:-1], 1))
+    return call.map(lambda spec: narrowed if spec is tensors[position] else spec)
+
+
 def _with_same_tensor(call: Call) -> Call | None:
     data = _data(call)
     if len(data) < 2 or (data[0].shape, data[0].dtype) != (data[-1].shape, data[-1].dtype):
@@ -256,4 +268,5 @@ _CONTEXTS = {
     "then_conv": _Context(("conv2d", "convolution"), after=lambda y, convolution: convolution(y)),
     "then_relu": _Context(("relu",), after=lambda y, _: y.relu()),
     "returned_and_read": _Context(("add",), after=lambda y, _: (y, y + y)),
+    "also_returned_channels_last": _Context((), after=lambda y, _: (y, y.to(memory_format=torch.channels_last))),
 }
