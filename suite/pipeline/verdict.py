@@ -86,10 +86,9 @@ def judge_stretches(
             run_stage(stretches, name)
 
     with own_code():
-        judge = StretchJudge(trial, graph, execute)
-        found = judge.judge(with_moves=is_wrong)
-        if found.wrong and job.cuts == "also_float":
-            trial.attach(saved.WRONG_STRETCHES, [saved.save(found.wrong), saved.save(judge.widened(found.wrong))])
+        found = StretchJudge(trial, graph, execute).judge(with_moves=is_wrong)
+        if found.wrong and found.widened and job.cuts == "also_float":
+            trial.attach(saved.WRONG_STRETCHES, [saved.save(found.wrong), saved.save(found.widened)])
     result.stretches, result.stage_seconds[STRETCHES] = found.judged, round(time.perf_counter() - started, 4)
     if found.wrong:
         _report_wrong_layer(result, found)

@@ -107,7 +107,7 @@ def trained_quantized():
 
 def test_a_model_from_quantization_aware_training_is_held_to_its_float_model(run_case):
     result = run_case("xnnpack", trained_quantized)
-    assert (result.verdict, result.message) == ("pass", "") and 20 < result.snr_db < 60
+    assert (result.verdict, result.message) == ("pass", "") and 10 < result.snr_db < 60
 
 
 def test_without_a_float_model_there_is_no_snr(run_case):

@@ -68,9 +68,9 @@ def test_a_shallow_model_is_not_cut(run_case):
     assert (result.verdict, result.stretches) == ("pass", 0) and "stretches" not in result.stage_seconds
 
 
-@pytest.mark.parametrize("flow", [INT8, DYNAMIC])
-def test_a_gain_that_the_output_hides_fails_at_its_layer(run_case, lowering_by, flow):
-    faulty = lowering_by(with_gain(1.015), flow)
+@pytest.mark.parametrize(("flow", "gain"), [(INT8, 1.004), (DYNAMIC, 1.015)])
+def test_a_gain_that_the_output_hides_fails_at_its_layer(run_case, lowering_by, flow, gain):
+    faulty = lowering_by(with_gain(gain), flow)
     assert run_case(faulty, deep_and_normalized, cuts="nothing").verdict == "pass"
     result = run_case(faulty, deep_and_normalized)
     assert result.verdict in ("imprecise", "mismatch") and result.stage == "compare"
@@ -94,6 +94,14 @@ def test_a_fault_that_only_cutting_causes_does_not_fail_the_model(run_case, lowe
     result = run_case(lowering_by(step), deep)
     assert (result.verdict, result.stretches) == ("pass", 5)
     assert "4 (linear, relu)" in result.unchecked[0] and "could hide" in result.unchecked[0]
+
+
+def test_a_layer_is_named_though_it_does_not_lower_between_both_neighbours(run_case, lowering_by):
+    def lower(program, partitioner):
+        assert sum(value.dim() == 2 for value in program.state_dict.values()) != 3
+        return with_gain(2.0)(program, partitioner)
+
+    assert run_case(lowering_by(lower), deep).layer == "4 (linear, relu)"
 
 
 def test_one_layer_that_does_not_lower_by_itself_costs_no_other(run_case, lowering_by):

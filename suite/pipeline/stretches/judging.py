@@ -44,6 +44,7 @@ class Findings:
     unjudged: list[Layer] = field(default_factory=list)  # they do not run by themselves, or are wrong only so
     wrong: Stretch | None = None  # the first layer that the backend gets wrong in the model
     finding: Finding = field(default_factory=Finding)  # of that layer
+    widened: Stretch | None = None  # that layer with the neighbours between which its error shows again
 
 
 class StretchJudge:
@@ -67,19 +68,23 @@ class StretchJudge:
                 found.judged += 1
                 continue
             suspects += finding is not None
-            if finding and suspects <= _MAX_SUSPECTS and self._is_in_the_model(stretch, outputs[stretch]):
-                return Findings(found.judged + 1, found.unjudged, stretch, finding)
+            if finding and suspects <= _MAX_SUSPECTS and (longer := self._confirmed(stretch, outputs[stretch])):
+                return Findings(found.judged + 1, found.unjudged, stretch, finding, longer)
             found.unjudged += stretch.layers
         return found
 
     def cut(self, layers: Sequence[Layer]) -> Stretch:
         return Stretch(self._graph, layers, self._calls.values())
 
-    def widened(self, stretch: Stretch) -> Stretch:
-        """Return the stretch of a layer and its neighbours."""
-        return self.cut(self._graph.with_neighbours(stretch.layers[0]))
-
     # On the backend
+
+    def _run_widened(self, stretch: Stretch) -> tuple[Stretch, Rows] | None:
+        """Run a layer with its neighbours. Another bug of the backend may stop that, so then those of one side do."""
+        for layers in self._graph.surroundings(stretch.layers[0]):
+            longer = self.cut(layers)
+            if ran := self._run([longer]):
+                return longer, ran[longer]
+        return None
 
     def _run_in_halves(self, stretches: list[Stretch]) -> dict[Stretch, Rows]:
         """Run many in each program. If one fails, try each half, so that one odd layer does not cost all the others."""
@@ -128,15 +133,17 @@ class StretchJudge:
 
     # Is the fault the model's, or only the stretch's?
 
-    def _is_in_the_model(self, stretch: Stretch, actual: Rows) -> bool:
+    def _confirmed(self, stretch: Stretch, actual: Rows) -> Stretch | None:
+        """Return the longer stretch in which a layer's error shows again, if the model can have that error too."""
         right = _evaluate(Replay(stretch), stretch.samples)  # type: ignore[arg-type]
         if _forms(actual) != _forms(right):
-            return False
+            return None
         # The error is added, not the value put in its place, so that it also fits where the layer's input moved.
         errors = {}
         for at, node in enumerate(stretch.results):
             errors[node] = [got[at] - wanted[at] for got, wanted in zip(actual, right, strict=True)]
-        return not self._outputs_rule_out(errors) and self._shows_between_neighbours(stretch, errors)
+        widened = None if self._outputs_rule_out(errors) else self._run_widened(stretch)
+        return widened[0] if widened and self._shows_again(*widened, errors) else None
 
     def _outputs_rule_out(self, errors: Mapping[fx.Node, list[torch.Tensor]]) -> bool:
         """Return whether the model would be far from what the backend gave, if the layer had these errors there."""
@@ -154,12 +161,8 @@ class StretchJudge:
         usual = max(_distance(actual, right), _distance(right, unrounded))
         return _distance(actual, faulty) > _RULED_OUT * usual
 
-    def _shows_between_neighbours(self, stretch: Stretch, errors: Mapping[fx.Node, list[torch.Tensor]]) -> bool:
+    def _shows_again(self, longer: Stretch, actual: Rows, errors: Mapping[fx.Node, list[torch.Tensor]]) -> bool:
         """Return whether the backend's outputs for a longer stretch lean the way that these errors would push them."""
-        longer = self.widened(stretch)
-        actual = self._run([longer]).get(longer)
-        if actual is None:
-            return False
         replay = Replay(longer)  # type: ignore[arg-type]
         by_name = {node.name: node for node in replay.graph.nodes}
         moved = {

@@ -1,7 +1,7 @@
 """Sorts the operators of a graph into layers. A layer is one operator, with those that are fused to it."""
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import fx
@@ -99,10 +99,15 @@ class LayeredGraph:
         quantizing = (user for user in node.users if qdq.is_quantize(user) and qdq.static_params(user))
         return next((after for user in quantizing for after in user.users if qdq.is_dequantize(after)), node)
 
-    def with_neighbours(self, layer: Layer) -> list[Layer]:
+    def surroundings(self, layer: Layer) -> list[list[Layer]]:
+        """Return a layer with its neighbours on both sides, then with those on either side alone."""
+        both, *sides = (self._with(layer, *ways) for ways in [(_feeders, _readers), (_feeders,), (_readers,)])
+        return [both, *(side for side in sides if 1 < len(side) < len(both))]
+
+    def _with(self, layer: Layer, *directions: Callable[[fx.Node], Iterable[fx.Node]]) -> list[Layer]:
         """Return a layer with the nearest ones that compute its inputs or read its results, and the moves between."""
         found = {layer}
-        for beside in (_feeders, _readers):
+        for beside in directions:
             pending = [layer]
             while pending:
                 nodes = [other for node in pending.pop().nodes for other in beside(node)]
