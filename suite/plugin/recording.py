@@ -228,7 +228,7 @@ class Recorder:
         info.plan = {
             flow: [case for case in cases if (flow, case) not in left_out] for flow, cases in info.plan.items()
         }
-        info.deselected = sorted({*info.deselected, *(case for _, case in left_out)})
+        info.deselected = [*info.deselected, *sorted({case for _, case in left_out} - set(info.deselected))]
         info.left_out = len(left_out)
 
     def _exit_status(self, status: int) -> int:

@@ -15,7 +15,7 @@ from etsuite.reach.changes import find_changes
 from etsuite.reach.selection import Recording, choose
 from etsuite.reach.snapshot import take_snapshot, version_of
 from etsuite.reach.store import Header, Part
-from etsuite.reports.results.record import ReportError, Result
+from etsuite.reports.results.record import ReportError, Result, RunInfo
 from etsuite.reports.store.folder import Run, load_info
 
 PASSES = """\
@@ -211,7 +211,8 @@ def test_a_deleted_file_is_seen_although_an_installed_copy_has_it(tmp_path, monk
     choice = choose(Recording("run", [part], {("f", "case"): 1.0}), {"f": changes}, {("f", "case"): ""})
     assert seen in " ".join([*choice.lines, *choice.warnings])
     # Where Python falls back on the other copy, a case would pass, and show nothing.
-    assert (len(choice.cases), len(choice.checks.unchecked(None))) == (int(is_regular), int(not is_regular))
+    run = Run(tmp_path, RunInfo(), [Result(case=case, flow=flow, verdict="pass") for flow, case in choice.cases])
+    assert (len(choice.cases), len(choice.checks.unchecked(run))) == (int(is_regular), int(not is_regular))
 
 
 def test_an_edit_that_only_failing_cases_reach_is_unchecked(checkout):

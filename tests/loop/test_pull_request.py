@@ -32,7 +32,7 @@ def test_a_slip_that_no_declared_case_shows_is_red_and_an_old_fault_is_not(tmp_p
     commit("lambda x: numpy.maximum(x, x.ndim in (2, 3))")
 
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    only_these = "relu[2x3x4x5- or relu[2x3x4x5+rank2- or relu[2x3x4x5+rank3-"
+    only_these = "relu[2x3x4x5- or relu[2x3x4x5+rank2+batch1 or relu[2x3x4x5+rank3+batch1"
     command = [PROJECT / ".github/pull-request.sh", "tinyvm/flow.py:FLOWS", "main", "-k", only_these]
     env = os.environ | {"PATH": path, "PYTHONPATH": str(tmp_path), "OUT": "out"}
     env.pop("GITHUB_STEP_SUMMARY", None)
@@ -41,8 +41,8 @@ def test_a_slip_that_no_declared_case_shows_is_red_and_an_old_fault_is_not(tmp_p
     assert done.returncode == 1, done.stdout + done.stderr
     assert git("branch", "--show-current") == "change"
     results = map(json.loads, (tmp_path / "out/head/results.jsonl").read_text().splitlines())
-    found = {result["case"]: (result["verdict"], result["expected"]) for result in results}
-    assert found["relu[2x3x4x5+rank3]"] == ("mismatch", False)
-    assert found["relu[2x3x4x5+rank2]"] == ("mismatch", True)
+    generated = [result for result in results if "+" in result["case"]]
+    found = {(result["case"].split("+")[1], result["verdict"], result["expected"]) for result in generated}
+    assert found == {("rank3", "mismatch", False), ("rank2", "mismatch", True)}
     broke, old = (tmp_path / "out/summary.md").read_text().split("## Old faults")
     assert "something got worse" in broke and "tinyvm/machine.py:" in broke and "rank3" in broke and "rank2" in old

@@ -30,7 +30,7 @@ CASES = """
     a, b = named("before", 3, fine), named("crash", 20, lambda: ctypes.string_at(0))
     c, d, e = named("deadlock", 1, deadlock), named("wait", 1, wait), named("after", 3, fine)
 """
-FLOW = "from etsuite import TestFlow\nFLOW = TestFlow('plain', backend='plain', timeout=10)"
+FLOW = "from etsuite import TestFlow\nFLOW = TestFlow('plain', backend='plain')"
 ARGS = ["--flow", "flow.py:FLOW", "--et-report-dir=run", "--et-no-rerun"]
 workers = pytest.mark.parametrize("parallel", [[], ["-n", "2"]], ids=["alone", "two_workers"])
 
@@ -50,7 +50,7 @@ def until(condition):
 
 @workers
 def test_twenty_crashes_and_a_deadlock_cost_one_case_each(folder, parallel):
-    done = folder.run("pytest", *ARGS, *parallel, "-k", "not wait")
+    done = folder.run("pytest", *ARGS, *parallel, "--et-timeout=10", "-k", "not wait")
     verdicts = {case: result["verdict"] for case, result in folder.results().items()}
     assert verdicts == {
         **{f"{name}[{n}]": "pass" for name in ("before", "after") for n in range(3)},
