@@ -1,7 +1,8 @@
 """What all tests share, and the choice of those that `--quick` runs.
 
 A test is quick unless it takes one of `SLOW_FIXTURES`, is marked `slow`, or lies in one of `SLOW_PLACES`. Under
-`--quick`, a test that starts a backend all the same fails, and is told to take the mark.
+`--quick`, a test that starts a backend all the same fails, and is told to take the mark. A test that is marked `long`
+runs only under `--long`.
 """
 
 import os
@@ -72,6 +73,7 @@ def _no_backend_when_quick(pytestconfig):
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="of etsuite's own tests, only those that need no backend")
+    parser.addoption("--long", action="store_true", help="of etsuite's own tests, also those that CI has no time for")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -91,10 +93,15 @@ def _is_slow(item):
     return bool(item.get_closest_marker("slow")) or not SLOW_FIXTURES.isdisjoint(getattr(item, "fixturenames", ()))
 
 
+def _is_left_out(item, config):
+    if item.get_closest_marker("long") and not config.getoption("long", False):
+        return True
+    return config.getoption("quick", False) and _is_slow(item)
+
+
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("quick", False):
-        config.hook.pytest_deselected(items=[item for item in items if _is_slow(item)])
-        items[:] = [item for item in items if not _is_slow(item)]
+    config.hook.pytest_deselected(items=[item for item in items if _is_left_out(item, config)])
+    items[:] = [item for item in items if not _is_left_out(item, config)]
     # The slowest files go first, so that no xdist worker ends alone with one. It takes --no-loadscope-reorder.
     order = {"reduce": 0, "plugin": 1, "loop": 2, "reports": 4}
     items.sort(key=lambda item: order.get(item.path.parent.name, 3))

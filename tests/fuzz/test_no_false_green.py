@@ -45,6 +45,7 @@ def test_a_dropped_bias_is_a_new_cause_and_its_fix_is_not_resumed_over(registry,
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_wrong_numbers_without_a_culprit_are_known_by_their_trigger(registry, tmp_path, monkeypatch):
     monkeypatch.setattr("etsuite.fuzz.triage._EXPLAIN_BUDGET", 0)  # the search is long, and finds no culprit
     (finding,) = hunt(registry.flows["xnnpack_static_int8_per_channel"], tmp_path, [1084])

@@ -16,20 +16,23 @@ pytestmark = pytest.mark.skipif(importlib.metadata.version("executorch") != "1.6
 # The flow, a case that fails on it, and something that the script must hold.
 FAULTS = [
     ("xnnpack", "written_input[addmm_alpha]", "in_model_order("),
-    ("xnnpack", "transposed_input[linear]", "torch.empty_strided("),
     ("xnnpack", "methods[state_only_read]", "def look_up(self"),
-    ("xnnpack_static_int8", "methods[state_only_read]", "observe_method("),
     ("xnnpack_static_int8", "folded_norm[conv2d]", "before_rounding("),
+    ("arm_ethos_u55", "compiled[conv1d_sigmoid_pad]", "class Npu"),
+]
+MORE_FAULTS = [
+    ("xnnpack", "transposed_input[linear]", "torch.empty_strided("),
+    ("xnnpack_static_int8", "methods[state_only_read]", "observe_method("),
     ("xnnpack_static_int8", "joined_head[boxes_and_scores]", "check_loss("),
     ("xnnpack_static_int8_quantized_io", "several_conds[both_needed]", "strip_conversions("),
     ("xnnpack_dynamic_int8_int4_weights", "addmm[alpha=2.0]", "quantize_linears("),
     ("decompose_batch_norm", "remainder[int32]", "class DecomposeBatchNorm"),
     ("arm_tosa_fp", "module_kind[already_quantized]", "quantized_decomposed"),
     ("arm_ethos_u55", "conv2d_then[relu_cat]", "--arena-cache-size"),
-    ("arm_ethos_u55", "compiled[conv1d_sigmoid_pad]", "class Npu"),
     ("arm_vgf_fp", "two_moves[select-flatten]", "VgfCompileSpec"),
     ("openvino_int8", "mul[broadcast-channels_last]", "fold_quantize=False"),
 ]
+FAULTS += [pytest.param(*fault, marks=pytest.mark.long) for fault in MORE_FAULTS]
 
 
 @pytest.fixture(scope="module")
