@@ -142,7 +142,7 @@ class Corstone:
 class _Simulator(CommandRunner):
     def judge_ending(self, name: str, status: int, printed: str) -> None:
         if _OUT_OF_TIME in printed:
-            raise Stop("timeout", "the simulator reached the case's time limit. To raise it: --et-timeout")
+            raise Stop("timeout", "the simulator reached the case's time limit")
         if missing := dict.fromkeys(_MISSING_KERNEL.findall(printed)):
             fix = f"add {','.join(missing)} to its --select_ops_list"
             raise Stop("lowered", f"the runner's ELF lacks kernels that the program needs. To fix: {fix}")

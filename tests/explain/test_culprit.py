@@ -88,7 +88,7 @@ FORGETS_FUSION = "xnnpack/operators/op_linear.py", "output_min_max=output_min_ma
 def test_a_fusion_is_not_blamed_for_the_visitor_that_forgets_it(explain):
     _, explanation = explain("xnnpack", "linear_then[relu]", FORGETS_FUSION)
     assert named(explanation) == ("LinearVisitor", False)
-    assert explanation.node.op == "aten.relu.default"
+    assert explanation.node.op == "aten.linear.default" and "has fused aten.relu.default" in explanation.sentence
 
 
 def test_without_a_dialect_the_fusion_and_its_visitor_are_both_suspects(explain):

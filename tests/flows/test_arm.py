@@ -125,6 +125,6 @@ def test_a_scalar_that_the_quantizer_truncated_is_not_blamed_on_the_backend(run,
 
 
 def test_timeout_is_the_time_limit_of_a_case(run):
-    stall = (DEFAULT_STAGES[0], ("stall", lambda _: time.sleep(60)))
+    stall = (*DEFAULT_STAGES[:2], ("stall", lambda _: time.sleep(60)))
     result = run(tosa_int(timeout=1), "add", stages=stall)
     assert result.verdict == "timeout" and result.message.startswith("no result within 1 s.")

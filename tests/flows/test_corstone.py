@@ -68,7 +68,11 @@ def test_a_simulator_that_is_named_and_absent_is_a_missing_requirement(monkeypat
     ("prints", "verdict", "message"),
     [
         ("Hard fault. irq=-13", "error", "fvp reported a failure: Hard fault. irq=-13"),
-        ("Info: Simulation is stopping. Reason: CPU time has been exceeded.", "timeout", "--et-timeout"),
+        (
+            "Info: Simulation is stopping. Reason: CPU time has been exceeded.",
+            "timeout",
+            "raise the limit with --timeout",
+        ),
         (
             "E [executorch:method.cpp:819] Missing operator: [2] aten::topk.values\n"
             "E [executorch:method.cpp:819] Missing operator: [3] aten::where.self_out",

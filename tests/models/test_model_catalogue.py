@@ -34,7 +34,7 @@ def build(case_id, seed=0):
 
 def test_ids_are_unique_and_agree_with_the_tags():
     cases = list(all_cases())
-    assert len({case.id for case in cases}) == len(cases) == 2 * (23 + 2) + 2 + 1 + 1
+    assert len({case.id for case in cases}) == len(cases) == 56
     for case in cases:
         assert re.fullmatch(r"\w+\[(static|dynamic|generate)\]", case.id)
         assert "model" in case.tags
