@@ -19,13 +19,22 @@ def copy_of_executorch() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def replaced(path: Path, text: str) -> Iterator[None]:
-    """One file of that copy. Writing through its link would change the installed file."""
-    installed = path.readlink()
-    path.unlink()
-    path.write_text(text, encoding="utf-8")
+def replaced(path: Path, text: str | None) -> Iterator[None]:
+    """Replace, add or delete one file of the copy. Writing through its link would change the installed file."""
+    installed = path.readlink() if os.path.lexists(path) else None
+    _remove(path)
     try:
+        if text is not None:
+            path.write_text(text, encoding="utf-8")
         yield
     finally:
-        path.unlink()
-        path.symlink_to(installed)
+        _remove(path)
+        if installed:
+            path.symlink_to(installed)
+
+
+def _remove(path: Path) -> None:
+    """Delete a file and its bytecode, which Python would take for that of a text with the same size and time."""
+    path.unlink(missing_ok=True)
+    for bytecode in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
+        bytecode.unlink()

@@ -1,13 +1,14 @@
 """Undo real ExecuTorch commits in a copy of the installed package. The TOML files in this folder list the commits."""
 
 import contextlib
-import os
 import subprocess
 import tempfile
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from slips import replaced
 
 GROUPS = ("tuning", "held_back", "harmless", "gap")
 
@@ -34,7 +35,7 @@ def undone(commit: Commit, checkout: Path | str, copy: Path) -> Iterator[None]:
     package = copy / "executorch"
     with contextlib.ExitStack() as stack:
         for file, text in texts_before(commit, checkout, package).items():
-            stack.enter_context(_swapped(package / file, text))
+            stack.enter_context(replaced(package / file, text))
         yield
 
 
@@ -78,25 +79,3 @@ def _git(folder: Path | str, *arguments: str, stdin: str = "") -> str:
     if done.returncode:
         raise RuntimeError(f"git {' '.join(arguments)} failed: {done.stderr.strip()}")
     return done.stdout
-
-
-@contextlib.contextmanager
-def _swapped(path: Path, text: str | None) -> Iterator[None]:
-    """Replace, add or delete one file of the copy. Writing through its link would change the installed file."""
-    installed = path.readlink() if os.path.lexists(path) else None
-    _remove(path)
-    try:
-        if text is not None:
-            path.write_text(text, encoding="utf-8")
-        yield
-    finally:
-        _remove(path)
-        if installed:
-            path.symlink_to(installed)
-
-
-def _remove(path: Path) -> None:
-    """Delete a file and its bytecode, which Python would take for that of a text with the same size and time."""
-    path.unlink(missing_ok=True)
-    for bytecode in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
-        bytecode.unlink()

@@ -12,9 +12,12 @@ import sys
 from pathlib import Path
 
 import torch
-import undo
 from torch import nn
 from torch.utils._pytree import tree_leaves
+
+sys.path.append(str(Path(__file__).parents[1]))
+import undo
+from slips import copy_of_executorch
 
 FLOAT_DB = 60  # the lowest signal-to-noise ratio against the float model that counts as right
 INT8_DB = 20
@@ -255,9 +258,6 @@ def check_clean(fixes):
 
 def main(checkout, *hashes):
     """Print each witness's result with and without its fix. Return 1 if any of them proves nothing."""
-    sys.path.append(str(Path(__file__).parents[1]))
-    from slips import copy_of_executorch
-
     torch.set_num_threads(1)
     fixes = [fix for fix in undo.load("tuning") + undo.load("held_back") if not hashes or fix.hash in hashes]
     if unknown := set(hashes) - {fix.hash for fix in fixes}:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from etsuite.cases.case import Case, split_id
 from etsuite.operator_facts import short_op
+from etsuite.plugin.planning import MODEL_COST
 from etsuite.reach.aim import Aim
 from etsuite.reach.order import Prospect, most_telling_first
 from etsuite.reports.results.text import count, some
 
-_MODEL_COST = 50  # in ordinary cases
 _AIMED = 0.2  # the weight from which an operator counts as one that the edit is about
 _GENERATED_FOR = 5  # operators at most
 _MOST_ADDED = 300  # without --et-minutes
@@ -41,7 +41,7 @@ class Knowledge:
         for case_id, case in cases.items():
             ops = tuple(map(short_op, case.ops if case and case.ops else self.about.get(case_id, ())))
             tags, smoke = (case.tags, case.smoke) if case else (frozenset(), True)
-            likely = _MODEL_COST if "model" in tags and not smoke else 1 + 0.1 * len(ops)
+            likely = MODEL_COST if "model" in tags and not smoke else 1 + 0.1 * len(ops)
             cost = max(self.seconds[case_id] / usual, 0.7) if self.seconds.get(case_id) else likely
             prospects.append(Prospect(case_id, ops, tags, smoke, cost, self.verdict_of(split_id(case_id)[0])))
         return prospects

@@ -11,7 +11,7 @@ from etsuite.flow.definition import TestFlow
 from etsuite.plugin.execution import SLOT
 from etsuite.reports.results.record import Key
 
-_MODEL_COST = 50  # in ordinary cases, for a model or a case that asks for more time, if it has no timing yet
+MODEL_COST = 50  # in ordinary cases, for a model or a case that asks for more time, if it has no timing yet
 
 
 def _key(item: pytest.Item) -> Key:
@@ -25,7 +25,7 @@ def _estimator(durations: Mapping[Key, float]) -> Callable[[pytest.Item], float]
     def estimate(item: pytest.Item) -> float:
         slot = item.stash.get(SLOT, None)
         long = slot and slot.case and (slot.case.timeout or ("model" in slot.case.tags and not slot.case.smoke))
-        return max(durations.get(_key(item), usual * (_MODEL_COST if long else 1)), 0.001)
+        return max(durations.get(_key(item), usual * (MODEL_COST if long else 1)), 0.001)
 
     return estimate
 
