@@ -10,7 +10,7 @@ from typing import Any
 from etsuite.flow.definition import Limit, Requirement, TestFlow
 from etsuite.flow.products import Split
 
-CATALOGUE = Path(__file__).with_name("faults.toml")
+CATALOGUE = Path(__file__).with_name("faults")
 # For OpenVINO and NNCF. Releases from before the opt-out variable stay silent only when they believe they are in CI.
 NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1", "CI": "true"}
 _EXECUTORCH_KERNELS = ("aten.", "dim_order_ops.", "quantized_decomposed.")

@@ -163,9 +163,10 @@ def _paths() -> Iterator[Path]:
     entries = importlib.metadata.entry_points(group="etsuite.faults")
     for entry in sorted(entries, key=lambda entry: not entry.module.startswith("etsuite.")):
         try:
-            yield Path(entry.load())
+            path = Path(entry.load())
         except Exception as error:
             raise ReportError(f"the plugin {entry.name} gives no path of a catalogue: {entry.value}: {error}") from None
+        yield from sorted(path.glob("*.toml")) if path.is_dir() else [path]
     if os.path.exists(OWN_FILE):
         yield Path(OWN_FILE)
     yield from map(Path, filter(None, os.environ.get(VARIABLE, "").split(os.pathsep)))
