@@ -1,10 +1,11 @@
-"""Runs ExecuTorch's own U55 operator tests on the emulator, and counts those that Arm's simulator would pass.
+"""Runs ExecuTorch's own Ethos-U operator tests on the emulator, and counts those that Arm's simulator would pass.
 
-    python benchmarks/arm_tests.py CHECKOUT [PYTEST_FLAG...]
+    python benchmarks/arm_tests.py CHECKOUT [--board=Corstone-320] [--every=N] [PYTEST_FLAG...]
 
-The tests come from the checkout, and run against the installed ExecuTorch. It takes those that need the Corstone-300
-simulator and are not marked to fail. One that fails before it has a program for the simulator says nothing about
-the emulator: the checkout is another version than the installed backend. Those are counted apart.
+The tests come from the checkout, and run against the installed ExecuTorch. It takes those that need the board's
+simulator and are not marked to fail: Corstone-300 has a U55, and Corstone-320 a U85. One that fails before it has a
+program for the simulator says nothing about the emulator: the checkout is another version than the installed backend.
+Those are counted apart.
 
 This file is also the pytest plugin that selects the tests and records their outcomes.
 """
@@ -24,6 +25,11 @@ _OUTCOMES = "outcomes.jsonl"
 _BAR = 0.98
 
 
+def pytest_addoption(parser):
+    parser.addoption("--board", choices=["Corstone-300", "Corstone-320"], default="Corstone-300")
+    parser.addoption("--every", type=int, default=1, metavar="N", help="run only every N-th test")
+
+
 def pytest_configure():
     from etsuite.workers import loading
 
@@ -31,13 +37,15 @@ def pytest_configure():
     loading.load(stock=False, quantized=True)  # the shortcuts change no program, and save most of the time
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     def is_expected_to_pass(item):
         marks = list(item.iter_markers("xfail"))
-        needs_simulator = any("Corstone-300 FVP" in mark.kwargs.get("reason", "") for mark in marks)
+        needs_simulator = any(f"{config.option.board} FVP" in mark.kwargs.get("reason", "") for mark in marks)
         return needs_simulator and not any(mark.kwargs.get("condition", True) for mark in marks)
 
-    items[:] = filter(is_expected_to_pass, items)
+    expected = list(filter(is_expected_to_pass, items))
+    items[:] = expected[:: config.option.every]
+    print(f"Running {len(items):,} of the {len(expected):,} tests that are expected to pass on {config.option.board}")
 
 
 def pytest_collectreport(report):

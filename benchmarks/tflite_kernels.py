@@ -4,6 +4,7 @@
     python benchmarks/tflite_kernels.py [TARGET...]
 
 It writes small .tflite models with seeded weights, and has Vela compile each for every NPU that the emulator models.
+Those that need the U85's further operators and formats are compiled only for that.
 Every element of every output must be equal, but for two models in which Vela computes other constants.
 """
 
@@ -20,7 +21,8 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from etsuite.flows.arm.emulator.blob import Blob, Port, read_driver_actions
 from etsuite.flows.arm.emulator.npu import Npu
 
-TARGETS = [*(f"ethos-u55-{macs}" for macs in (32, 64, 128, 256)), "ethos-u65-256", "ethos-u65-512"]
+MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
+TARGETS = [f"ethos-{npu}-{macs}" for npu, counts in MACS.items() for macs in counts]
 SAMPLES = 3
 SAME, VALID = schema.Padding.SAME, schema.Padding.VALID
 RELU6 = schema.ActivationFunctionType.RELU6
@@ -32,6 +34,7 @@ class Model:
 
     def __init__(self, dtype):
         self.dtype, self.random = np.dtype(dtype), np.random.default_rng(0)
+        self.draw_weights = lambda shape: self.random.integers(-127, 128, shape)
         self.graph = schema.SubGraphT()
         self.graph.tensors, self.graph.operators, self.graph.inputs = [], [], []
         self.buffers, self.codes = [schema.BufferT()], []
@@ -81,7 +84,7 @@ class Model:
     def weights_and_bias(self, source, shape, axis):
         channels = shape[axis]
         scales = self.random.uniform(0.5, 1, channels) / 100 / np.sqrt(np.prod(shape) / channels)
-        weights = self.tensor(shape, np.int8, scales, data=self.random.integers(-127, 128, shape), axis=axis)
+        weights = self.tensor(shape, np.int8, scales, data=self.draw_weights(shape), axis=axis)
         bias_scales = np.float32(scales) * np.float32(self.graph.tensors[source].quantization.scale[0])
         bias_type = np.int64 if self.dtype == np.int16 else np.int32
         bias = self.tensor([channels], bias_type, bias_scales, data=self.random.integers(-4000, 4000, channels))
@@ -122,6 +125,44 @@ class Model:
         narrow = self.conv(self.conv(self.conv(source, 1, 96, activation=RELU6), 3, activation=RELU6), 1, 16)
         return self.pool("MAX_POOL_2D", self.elementwise("ADD", [source, narrow], 0.06, 2, "AddOptions"), 2, 2, VALID)
 
+    def conv_of(self, values, is_sparse=False):
+        """A wide convolution whose weights are drawn from `values`. Vela chooses their format by what they are."""
+
+        def draw(shape):
+            is_kept = self.random.permuted(
+                np.tile([1, 1, not is_sparse, not is_sparse], (np.prod(shape) // 4, 1)), axis=1
+            )
+            return self.random.choice(values, shape) * is_kept.reshape(shape)
+
+        self.draw_weights = draw
+        return self.conv(self.input((1, 2, 2, 256)), 3, 160)
+
+    def integers(self, values):
+        return self.tensor(np.shape(values), np.int32, [], data=np.array(values))
+
+    def moved(self, name, argument, shape, options=None, **fields):
+        """An operator that keeps the scale of its input, and takes one constant argument."""
+        inputs = [self.input(), self.integers(argument)]
+        return self.operator(name, inputs, self.activation(shape, 0.031, -7), options, **fields)
+
+    def argmax(self):
+        inputs, output = [self.input(), self.integers(3)], self.tensor(IMAGE[:3], np.int32, [])
+        return self.operator("ARG_MAX", inputs, output, "ArgMaxOptions", outputType=schema.TensorType.INT32)
+
+    def matmul(self):
+        inputs = [self.input((2, 9, 70)), self.input((2, 70, 21), 0.017, 11)]
+        return self.operator("BATCH_MATMUL", inputs, self.activation((2, 9, 21), 0.4, 3), "BatchMatMulOptions")
+
+    def select_greater(self):
+        first, second = self.input(), self.input()
+        is_greater = self.operator("GREATER", [first, second], self.tensor(IMAGE, np.bool_, []))
+        return self.operator("SELECT_V2", [is_greater, second, first], self.activation(IMAGE, 0.031, -7))
+
+    def chain(self):
+        added = self.elementwise("ADD", [self.conv(self.input(), 3, 19), self.input()], 0.06, 2, "AddOptions")
+        constant = self.tensor([1], self.dtype, [0.01], 0 if self.dtype == np.int16 else -20, data=np.array([70]))
+        return self.elementwise("MUL", [added, constant], 0.05, -9, "MulOptions")
+
     def serialize(self):
         model, builder = schema.ModelT(), flatbuffers.Builder()
         model.version, model.operatorCodes, model.subgraphs, model.buffers = 3, self.codes, [self.graph], self.buffers
@@ -156,6 +197,25 @@ MODELS = {
     "softmax": lambda m: m.elementwise("SOFTMAX", [m.input((6, 40))], 1 / 256, -128, "SoftmaxOptions", beta=1.0),
     "residual block": Model.residual_block,
 }
+U85_MODELS = {
+    "conv 3x3, stride 4": lambda m: m.conv(m.input(), 3, 24, stride=4),
+    "conv, 3 weights": lambda m: m.conv_of([-90, 0, 127]),
+    "conv, 15 weights": lambda m: m.conv_of(np.arange(-7, 8) * 18),
+    "conv, all weights": lambda m: m.conv_of(np.arange(-127, 128)),
+    "conv, sparse weights": lambda m: m.conv_of(np.arange(-127, 128), is_sparse=True),
+    "average pool 9x9": lambda m: m.pool("AVERAGE_POOL_2D", m.input(), 9, 1, VALID),
+    "conv, add and multiply": Model.chain,
+    "matmul": Model.matmul,
+    "argmax": Model.argmax,
+    "select the smaller": Model.select_greater,
+    "bilinear resize": lambda m: m.moved("RESIZE_BILINEAR", [26, 44], (1, 26, 44, 19), "ResizeBilinearOptions"),
+    "nearest resize": lambda m: m.moved(
+        "RESIZE_NEAREST_NEIGHBOR", [26, 44], (1, 26, 44, 19), "ResizeNearestNeighborOptions", halfPixelCenters=True
+    ),
+    "transpose": lambda m: m.moved("TRANSPOSE", [0, 3, 1, 2], (1, 19, 13, 11)),
+    "reverse": lambda m: m.moved("REVERSE_V2", [3], IMAGE),
+    "gather": lambda m: m.moved("GATHER", [[12, 0, 5, 5]], (1, 4, 11, 19), "GatherOptions", axis=1, batchDims=1),
+}
 WITH_16_BITS = ["conv 3x3, padded", "depthwise 3x3", "max pool 2x2", "average pool 2x2", "multiply"]
 # In these, Vela's own constants are not TensorFlow Lite's. A few elements may then be off by one.
 EXPLAINED = {
@@ -168,6 +228,8 @@ def compile_for(target, model):
     """Return the program that Vela makes of a .tflite file."""
     vela = Path(sys.executable).with_name("vela")
     options = [f"--accelerator-config={target}", "--output-format=raw", f"--output-dir={model.parent}"]
+    if "u85" in target:  # with the weights in SRAM, Vela often chooses the fast decoder
+        options += ["--config=Arm/vela.ini", "--system-config=Ethos_U85_SYS_DRAM_Mid", "--memory-mode=Sram_Only"]
     subprocess.run([vela, *options, model], check=True, stdout=subprocess.DEVNULL)
     raw = np.load(model.with_name(f"{model.stem}_vela.npz"))
 
@@ -203,15 +265,20 @@ def errors_on(target, model, runs):
 
 
 def main(targets):
-    models = [*((name, "int8") for name in MODELS), *((name, "int16") for name in WITH_16_BITS)]
+    builders, u85_targets = MODELS | U85_MODELS, [target for target in targets if "u85" in target]
+    models = [
+        *((name, "int8") for name in (builders if u85_targets else MODELS)),
+        *((name, "int16") for name in WITH_16_BITS),
+    ]
     equal = unexplained = 0
     with tempfile.TemporaryDirectory() as folder:
         for name, dtype in models:
             built, path = Model(dtype), Path(folder, "model.tflite")
-            MODELS[name](built)
+            builders[name](built)
             path.write_bytes(built.serialize())
             runs = list(reference_runs(path))
-            errors = np.concatenate([errors_on(target, path, runs) for target in targets])
+            own_targets = u85_targets if name in U85_MODELS else targets
+            errors = np.concatenate([errors_on(target, path, runs) for target in own_targets])
             outcome = "equal"
             if errors.any():
                 reason = EXPLAINED.get((name, dtype)) if errors.max() == 1 else None

@@ -4,7 +4,7 @@ import pytest
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    text = "run ExecuTorch's own Arm tests on etsuite's Ethos-U emulator, in the place of the Corstone-300 simulators"
+    text = "run ExecuTorch's own Arm tests on etsuite's Ethos-U emulator, in the place of the Corstone simulators"
     parser.getgroup("etsuite").addoption("--et-corstone", action="store_true", help=text)
 
 

@@ -9,7 +9,7 @@ from etsuite.flow.options import with_options
 from etsuite.flows._common import install_extra, shipped_expectations, static_shapes_only, warm_up
 from etsuite.flows.arm import corstone, intended, shipped, specs, vgf
 from etsuite.flows.arm.lowering import lower_for_arm, vela_estimates
-from etsuite.flows.arm.runner import ArmRunner, is_emulated
+from etsuite.flows.arm.runner import ArmRunner
 
 LOG_PATTERNS = LogPatterns(
     noise=["shaders are unavailable", "host memory import", "Extensions loaded"],
@@ -99,8 +99,6 @@ def ethos_u_flow(
             "several_methods": True,
             "description": f"{compiled}, run on {simulator.name}",
         }
-    elif not is_emulated(target):
-        defaults["description"] = f"{compiled}; its TOSA graph runs on the reference model"
     spec = partial(specs.ethos_u, target, memory_mode=memory_mode, system_config=system_config)
     return arm_flow(name, spec, **(defaults | options))
 

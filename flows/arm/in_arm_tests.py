@@ -1,4 +1,4 @@
-"""Puts the emulator in the place of the Corstone-300 simulators, in ExecuTorch's own Arm tests."""
+"""Puts the emulator in the place of the Corstone simulators, in ExecuTorch's own Arm tests."""
 
 import importlib
 import sys
@@ -18,7 +18,8 @@ from etsuite.steps.running import run_pte
 
 PROPERTY = "ethos_u_emulator_runs"  # of a test's report: how many programs it gave to the emulator
 _HELPERS = "executorch.backends.arm.test.runner_utils"
-_TARGETS = {"corstone-300": "ethos-u55-128", "corstone-300-u65": "ethos-u65-256"}  # as the tests start each simulator
+# The NPU that the tests start each simulator with.
+_TARGETS = {"corstone-300": "ethos-u55-128", "corstone-300-u65": "ethos-u65-256", "corstone-320": "ethos-u85-128"}
 # Arm's usual runner has only these kernels, so that a test fails if anything else is left on the CPU.
 _USUAL_KERNELS = (
     "quantized_decomposed::quantize_per_tensor",
@@ -50,6 +51,7 @@ class StandIn:
         self._patches = pytest.MonkeyPatch()
         self._replace(helpers, "corstone300_installed", lambda: True)
         self._replace(helpers, "corstone300_u65_installed", lambda: True)
+        self._replace(helpers, "corstone320_installed", lambda: True)
         self._replace(helpers, "get_elf_path", self._elf_path)
         self._replace(helpers, "run_corstone", self._run)
 

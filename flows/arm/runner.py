@@ -38,8 +38,6 @@ class ArmRunner:
             return vgf.SoftwareVulkan()
         if ETHOS_U not in backends:
             return TOSA
-        if not is_emulated(target_of(trial)):
-            return EthosURunner("reference", REFERENCE_MODEL)
         return EthosURunner()
 
     def unavailable(self, trial: Trial) -> str | None:
@@ -61,11 +59,6 @@ class ArmRunner:
         return partial(step, partial(load_checked, result.evidence == "emulator") if is_vela else load_vela_input)
 
 
-def is_emulated(target: str) -> bool:
-    """Whether the emulator models this NPU, such as ethos-u55-128."""
-    return "u85" not in target.lower()
-
-
 def target_of(trial: Trial) -> str:
     """Return the NPU that the trial's program was compiled for, such as ethos-u55-128."""
     delegate = next(delegate for delegate in trial.delegates if delegate.backend_id == ETHOS_U)
@@ -80,8 +73,6 @@ class EthosURunner:
     name: str = EMULATOR
 
     def unavailable(self, trial: Trial) -> str | None:
-        if trial.is_shipped and self.evidence != "emulator":
-            return "the emulator does not model this NPU, and a .pte holds no TOSA graph"
         return DelegateModel(ETHOS_U, EmulatedDelegate).unavailable(trial)
 
     def run(self, trial: Trial, samples: Sequence[Sequence[Any]]) -> list[list[Any]]:

@@ -25,10 +25,10 @@ def zero_points(result):
     return [pair.zero_point for pair in (*result.input_quant, *result.output_quant)]
 
 
-@pytest.mark.parametrize(("flow", "evidence"), [("arm_ethos_u55", "emulator"), ("arm_ethos_u85", "reference")])
-def test_ethos_u_records_what_vela_estimates(run, flow, evidence):
+@pytest.mark.parametrize("flow", ["arm_ethos_u55", "arm_ethos_u85"])
+def test_ethos_u_records_what_vela_estimates(run, flow):
     result = run(flow, "conv")
-    assert (result.verdict, result.evidence, result.quantized_ops) == ("pass", evidence, 1)
+    assert (result.verdict, result.evidence, result.quantized_ops) == ("pass", "emulator", 1)
     assert result.metrics["vela_cycles"] > 0
     assert result.metrics["vela_sram_bytes"] >= 3 * 8 * 8  # the input
     assert result.metrics["vela_flash_bytes"] >= 4 * 3 * 3 * 3  # the weights

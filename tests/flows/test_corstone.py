@@ -97,7 +97,7 @@ def test_a_known_failure_reads_as_it_does_without_a_simulator(run, simulated, re
 _ARM_TESTS = """
 import torch
 from executorch.backends.arm.test import common
-from executorch.backends.arm.test.tester.test_pipeline import EthosU55PipelineINT
+from executorch.backends.arm.test.tester.test_pipeline import EthosU55PipelineINT, EthosU85PipelineINT
 
 def run(model, batch):
     EthosU55PipelineINT(model, (torch.randn(batch, 4, 8, 8),), [], []).run()
@@ -105,6 +105,10 @@ def run(model, batch):
 @common.XfailIfNoCorstone300
 def test_right():
     run(torch.nn.Conv2d(4, 6, 3, 2, 1, groups=2), 1)
+
+@common.XfailIfNoCorstone320
+def test_right_on_u85():
+    EthosU85PipelineINT(torch.nn.Linear(4, 6), (torch.randn(2, 4),), [], []).run()
 
 @common.XfailIfNoCorstone300
 def test_wrong():
@@ -116,5 +120,5 @@ def test_a_test_that_is_written_for_the_simulator_runs_on_the_emulator(pytester,
     monkeypatch.setenv("PATH", search_path())
     pytester.makepyfile(_ARM_TESTS)
     done = pytester.runpytest_subprocess("--et-corstone", "-rf", "--tb=line")
-    done.assert_outcomes(passed=1, failed=1)
-    done.stdout.fnmatch_lines(["Tests that ran on etsuite's Ethos-U emulator*: 2", "FAILED *test_wrong*"])
+    done.assert_outcomes(passed=2, failed=1)
+    done.stdout.fnmatch_lines(["Tests that ran on etsuite's Ethos-U emulator*: 3", "FAILED *test_wrong*"])

@@ -154,7 +154,6 @@ def test_its_right_twin_runs(steps, added):
         (blob(elementwise(ADD, INPUT, 1, OUTPUT, ACC_FORMAT=2)), "the mode 2 of 'accumulator' in ACC_FORMAT"),
         (blob(command(commands.DMA_START)), "the value that DMA0_LEN has before a stream sets it"),
         (blob(new_block=b""), "the blob's block 'new_block'"),
-        (blob(product=2), "the U85"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -163,7 +162,7 @@ def test_what_is_not_modelled_is_named(data, name):
         emulate(data)
 
 
-@pytest.mark.parametrize("npu", [{"product": 7}, {"log2_macs": 9}])
+@pytest.mark.parametrize("npu", [{"product": 7}, {"log2_macs": 9}, {"product": 2, "log2_macs": 6}])
 def test_a_blob_for_an_npu_that_does_not_exist_is_refused(npu):
     with pytest.raises(BadBlob, match="NPU"):
         emulate(blob(**npu))

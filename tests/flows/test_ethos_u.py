@@ -9,8 +9,9 @@ from torch import nn
 from torch.nn import functional
 
 from etsuite.explain.culprit.find import find_culprit
-from etsuite.flows.arm.emulator.blob import Blob, Port, Target
+from etsuite.flows.arm.emulator.blob import Blob, Port, Target, read_blob
 from etsuite.flows.arm.emulator.errors import IllegalProgram, NotModelled
+from etsuite.flows.arm.emulator.npu import decode
 from etsuite.flows.arm.ethos_u import check_fit
 from etsuite.flows.arm.runner import ArmRunner
 
@@ -53,6 +54,7 @@ def test_a_blob_that_lacks_an_output_of_its_graph_confirms_vela(run, flow):
         ("arm_ethos_u55+macs=32", nn.ReLU),  # there Vela gets a fused table wrong, which the last test shows
         ("arm_ethos_u55_a16w8+memory_mode=Sram_Only", nn.Tanh),
         ("arm_ethos_u65+macs=512", nn.Tanh),
+        ("arm_ethos_u85_a16w8+macs=2048+memory_mode=Dedicated_Sram_256KB", nn.Tanh),
     ],
 )
 def test_other_npus_and_widths_equal_the_reference_model(run, flow, last):
@@ -62,6 +64,23 @@ def test_other_npus_and_widths_equal_the_reference_model(run, flow, last):
 
     result = run(flow, build)
     assert (result.verdict, result.evidence) == ("pass", "emulator"), result.message
+
+
+def test_the_weight_formats_of_the_u85_equal_the_reference_model(run):
+    def build():
+        few_values, sparse = nn.Conv2d(128, 96, 3, bias=False), nn.Conv2d(96, 64, 3, padding=1)
+        few_values.weight.data.sign_()
+        sparse.weight.data[:, ::2] = 0
+        return nn.Sequential(few_values, sparse), (torch.randn(1, 128, 4, 4),)
+
+    def formats(trial):
+        operations = decode(read_blob(trial.delegates[0].processed_bytes)).operations
+        orders = [operation.weights.order for operation in operations if getattr(operation, "weights", None)]
+        return {"fast": sum(order.is_fast for order in orders), "sparse": sum(order.is_sparse for order in orders)}
+
+    result = run("arm_ethos_u85+macs=512+memory_mode=Sram_Only", build, probe=formats)
+    assert (result.verdict, result.evidence) == ("pass", "emulator"), result.message
+    assert result.metrics["fast"] and result.metrics["sparse"]
 
 
 def test_the_cpu_kernels_are_the_runtimes_own(run, function):

@@ -123,7 +123,11 @@ def test_a_runner_that_evaluates_the_graph_cannot_pass_a_file(run, built, regist
 
 @pytest.mark.parametrize(
     ("maker", "flow", "macs"),
-    [("arm_ethos_u55+macs=32", "arm_ethos_u55", 32), ("arm_ethos_u65+memory_mode=Sram_Only", "arm_ethos_u65", 256)],
+    [
+        ("arm_ethos_u55+macs=32", "arm_ethos_u55", 32),
+        ("arm_ethos_u65+memory_mode=Sram_Only", "arm_ethos_u65", 256),
+        ("arm_ethos_u85+macs=1024+memory_mode=Dedicated_Sram_384KB", "arm_ethos_u85", 1024),
+    ],
 )
 def test_an_ethos_u_file_runs_on_the_emulator_with_its_own_macs_and_memory(run, built, maker, flow, macs):
     result = run(flow, linear, stages=shipped_stages(built(maker, linear)))

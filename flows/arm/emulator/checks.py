@@ -3,15 +3,17 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from etsuite.flows.arm.emulator.errors import IllegalProgram, NotModelled
-from etsuite.flows.arm.emulator.memory import WEIGHTS, Box, FeatureMap, View, common, region_name
-from etsuite.flows.arm.emulator.operations import Dma, Kernel, Program, Wait
-from etsuite.flows.arm.emulator.weights import SUBKERNEL, input_block_depth
+from etsuite.flows.arm.emulator.memory import ACCUMULATORS, WEIGHTS, Box, FeatureMap, View, common, region_name
+from etsuite.flows.arm.emulator.operations import Branch, Dma, Kernel, Program, U85WeightOrder, Wait
+from etsuite.flows.arm.emulator.weights import SUBKERNEL, blocks
 
 # What keeps a damaged program from taking unbounded time or memory. Real ones stay far below.
 MAX_ELEMENTS = 2**26  # of one tensor
 MAX_WORK = 2**34  # elements that all operations read, where each use in a window counts
+_OPERATION_WORK = 2**17  # what an operation in a loop costs, however small it is
 _TAP_WORK = 2**10  # what visiting one position of a window costs, in elements
 _PRODUCTS_PER_ELEMENT = 64  # a matrix product does about so many multiplications in the time of one element
 
@@ -25,8 +27,20 @@ def check_program(program: Program, sizes: Mapping[int, int]) -> None:
         if work > MAX_WORK:
             raise NotModelled(f"a program as large as this one is by {operation.name}")
     _check_waits(program)
+    chain: list[Kernel] = []
     for operation in program.operations:
-        _check_own_overlap(operation)
+        if isinstance(operation, Dma):
+            _check_own_source(operation)
+            continue
+        chain.append(operation)
+        if not operation.is_chained:
+            _check_own_inputs(chain)
+            chain = []
+
+
+def most_turns(program: Program) -> int:
+    """Return how often a program may branch backwards in one call, within the limit on its work."""
+    return MAX_WORK // sum((_work(operation) + _OPERATION_WORK for operation in program.operations), _OPERATION_WORK)
 
 
 def check_inside(view: View, sizes: Mapping[int, int], action: str) -> None:
@@ -49,17 +63,21 @@ def _check_accesses(operation: Kernel | Dma, sizes: Mapping[int, int]) -> None:
 
 def _work(operation: Kernel | Dma) -> int:
     if isinstance(operation, Dma):
-        largest = work = operation.source.size
+        largest = work = max(operation.source.size, operation.target.size)
     else:
-        outputs = math.prod(operation.output.shape)
-        largest = work = max(outputs, *(math.prod(source.shape) for source in operation.inputs))
+        rows, columns, channels = operation.shape
+        outputs = rows * columns * channels
+        largest = work = max([outputs, *(math.prod(source.shape) for source in operation.inputs)])
+        if operation.sampling:
+            largest = max(largest, rows * operation.inputs[0].shape[1] * channels)
         if window := operation.window:
             depth = operation.inputs[0].shape[2]
-            products = depth if operation.kind == "convolution" else 1
+            products = depth if operation.kind in ("convolution", "matrix product") else 1
             taps = math.prod(window.taps)
-            padded = math.prod((operation.output.shape[at] - 1) * window.stride[at] + window.size[at] for at in (0, 1))
-            largest = max(largest, padded * depth, taps * products * operation.output.shape[2])
-            work += taps * (_TAP_WORK + largest + outputs * products // _PRODUCTS_PER_ELEMENT)
+            padded = math.prod((operation.shape[at] - 1) * window.stride[at] + window.size[at] for at in (0, 1))
+            largest = max(largest, padded * depth, taps * products * channels)
+            for_each_tap = rows * columns * depth + outputs + outputs * products // _PRODUCTS_PER_ELEMENT
+            work += largest + taps * (_TAP_WORK + for_each_tap)
     if largest > MAX_ELEMENTS:
         raise NotModelled(f"a tensor of more than {MAX_ELEMENTS:,} elements, in {operation.name}")
     return work
@@ -70,23 +88,36 @@ def _overlap(first: Iterable[View], second: Iterable[View]) -> bool:
 
 
 def _check_waits(program: Program) -> None:
-    """Kernels and DMAs each have a queue. Only a wait, or a full queue, shows that an operation has finished."""
-    unfinished: dict[type, list[Kernel | Dma]] = {Kernel: [], Dma: []}
+    """Kernels and DMAs each have a queue. Only a wait, or a full queue, shows that an operation has finished.
+
+    A chain takes one place in its queue.
+    """
+    kernels: list[list[Kernel]] = []
+    dmas: list[Dma] = []
     for step in program.steps:
         if isinstance(step, Wait):
-            _finish(unfinished[step.kind], step.unfinished)
-            continue
-        queue = unfinished[type(step)]
-        _finish(queue, program.queue_lengths[type(step)] - 1)
-        for earlier in [*unfinished[Kernel], *unfinished[Dma]]:
-            if isinstance(earlier, Kernel) and isinstance(step, Kernel):
-                _check_blocks(earlier, step)
-            else:
+            _finish(kernels if step.kind is Kernel else dmas, step.unfinished)
+        elif isinstance(step, Branch):
+            if kernels or dmas:
+                raise NotModelled(f"a branch while operations are under way, in {step.name}")
+        elif isinstance(step, Dma):
+            _finish(dmas, program.queue_lengths[Dma] - 1)
+            under_way: list[Kernel | Dma] = [*itertools.chain(*kernels), *dmas]
+            for earlier in under_way:
                 _check_independent(earlier, step)
-        queue.append(step)
+            dmas.append(step)
+        else:
+            if not kernels or not kernels[-1][-1].is_chained:
+                _finish(kernels, program.queue_lengths[Kernel] - 1)
+                kernels.append([])
+            for chain in kernels[:-1]:
+                _check_blocks(chain[-1], step)
+            for dma in dmas:
+                _check_independent(dma, step)
+            kernels[-1].append(step)
 
 
-def _finish(queue: list[Kernel | Dma], left: int) -> None:
+def _finish(queue: list[Any], left: int) -> None:
     del queue[: max(0, len(queue) - left)]
 
 
@@ -99,11 +130,13 @@ def _check_independent(earlier: Kernel | Dma, later: Kernel | Dma) -> None:
 
 def _check_blocks(earlier: Kernel, later: Kernel) -> None:
     """A kernel starts while the last blocks of the one before are unfinished. Each job of its own finishes one."""
-    if not later.unfinished_blocks or not _overlap(later.reads, earlier.output.views):
+    if not later.unfinished_blocks or earlier.output.region == ACCUMULATORS:
+        return
+    if not _overlap(later.reads, earlier.output.views):
         return
     total = math.prod(_block_counts(earlier))
     numbers = range(total - 1, max(total - later.unfinished_blocks, 0) - 1, -1)
-    last_first = [earlier.output.views_of(_block(earlier, number)) for number in numbers]
+    last_first = [earlier.output.views_of(earlier.stored(_block(earlier, number))) for number in numbers]
     for job, reads in zip(range(later.unfinished_blocks), _jobs(later), strict=False):
         if _overlap(reads, itertools.chain(*last_first[: later.unfinished_blocks - job])):
             raise IllegalProgram(
@@ -113,14 +146,14 @@ def _check_blocks(earlier: Kernel, later: Kernel) -> None:
 
 
 def _block_counts(kernel: Kernel) -> list[int]:
-    return [math.ceil(size / step) for size, step in zip(kernel.output.shape, kernel.block, strict=True)]
+    return [math.ceil(size / step) for size, step in zip(kernel.shape, kernel.block, strict=True)]
 
 
 def _block(kernel: Kernel, number: int) -> Box:
     """Return a block of the output. The NPU goes through the channels first, then the columns, then the rows."""
     _, columns, channels = _block_counts(kernel)
     place = number // (columns * channels), number // channels % columns, number % channels
-    parts = zip(place, kernel.block, kernel.output.shape, strict=True)
+    parts = zip(place, kernel.block, kernel.shape, strict=True)
     rows, across, deep = (range(at * step, min((at + 1) * step, size)) for at, step, size in parts)
     return rows, across, deep
 
@@ -129,15 +162,29 @@ def _jobs(kernel: Kernel) -> Iterator[list[View]]:
     """Yield what each job reads. A job is a block of the output, with one block of the input's channels."""
     for number in range(math.prod(_block_counts(kernel))):
         block = _block(kernel, number)
+        if kernel.sampling:
+            yield kernel.inputs[0].views_of((_sampled(kernel, 0, block[0]), _sampled(kernel, 1, block[1]), block[2]))
+            continue
         if not kernel.window:
             yield [view for source in kernel.inputs for view in source.views_of(_broadcast(block, source))]
             continue
-        source = kernel.inputs[0]
         rows, columns = (_window_reach(kernel, axis, block[axis]) for axis in (0, 1))
+        start = kernel.start.views_of(block) if kernel.start else []
         for channels in _input_channels(kernel, block[2]):
-            yield source.views_of((rows, columns, channels))
+            reads = start + kernel.inputs[0].views_of((rows, columns, channels))
+            if kernel.kind == "matrix product":
+                reads += kernel.inputs[1].views_of((range(1), block[2], channels))
+            yield reads
             if max(kernel.window.size) > SUBKERNEL:
                 return  # the next jobs take the other parts of the window, in an order that is not modelled
+
+
+def _sampled(kernel: Kernel, axis: int, outputs: range) -> range:
+    """Return the rows or columns of the input that a resize reads for these outputs."""
+    assert kernel.sampling
+    sampling = kernel.sampling[axis]
+    first, last = (sampling.offset + sampling.step * output for output in (outputs[0], outputs[-1]))
+    return common(range(first // sampling.unit, -(-last // sampling.unit) + 1), range(kernel.inputs[0].shape[axis]))
 
 
 def _broadcast(block: Box, source: FeatureMap) -> Box:
@@ -155,38 +202,41 @@ def _window_reach(kernel: Kernel, axis: int, outputs: range) -> range:
 
 
 def _input_channels(kernel: Kernel, outputs: range) -> list[range]:
-    source = kernel.inputs[0]
-    if kernel.kind == "channel sum":
-        step = 256 // source.bits
-    elif kernel.kind == "convolution" and kernel.weights:
-        step = input_block_depth(kernel.weights.order)
-    else:
+    if not kernel.input_block_depth:
         return [outputs]
-    return [range(start, min(start + step, source.shape[2])) for start in range(0, source.shape[2], step)]
+    parts = list(blocks(kernel.inputs[0].shape[2], kernel.input_block_depth))
+    turns_back = kernel.weights and isinstance(kernel.weights.order, U85WeightOrder)
+    return parts[::-1] if turns_back and outputs.start // kernel.block[2] % 2 else parts
 
 
-def _check_own_overlap(operation: Kernel | Dma) -> None:
+def _check_own_source(dma: Dma) -> None:
+    source, target = dma.source, dma.target
+    is_in_place = not dma.indices and source.address == target.address
+    if _overlap(dma.reads, [target]) and not is_in_place:
+        raise NotModelled(f"a copy onto its own source, in {dma.name}")
+
+
+def _check_own_inputs(chain: list[Kernel]) -> None:
     """The emulator reads all of an operation's input before it writes. The NPU does that only for each block."""
-    if isinstance(operation, Dma):
-        if operation.source.overlaps(operation.target) and operation.source.address != operation.target.address:
-            raise NotModelled(f"a copy onto its own source, in {operation.name}")
+    last = chain[-1]
+    if math.prod(_block_counts(last)) == 1:
         return
-    output = operation.output
-    for source in operation.inputs:
-        if not _overlap(source.views, output.views) or math.prod(_block_counts(operation)) == 1:
-            continue
-        if not _is_in_place(operation, source):
-            raise NotModelled(f"an output that overwrites other elements of its own input, in {operation.name}")
+    for kernel in chain:
+        for source in kernel.inputs:
+            if _overlap(source.views, last.output.views) and not _is_in_place(kernel, source, last):
+                raise NotModelled(f"an output that overwrites other elements of its own input, in {last.name}")
 
 
-def _is_in_place(kernel: Kernel, source: FeatureMap) -> bool:
+def _is_in_place(reader: Kernel, source: FeatureMap, writer: Kernel) -> bool:
     """Whether each element of the output replaces just the element that it was computed from."""
-    window = kernel.window
-    if window and (kernel.kind in ("convolution", "channel sum") or window.size != (1, 1) or window.is_padded):
+    window = reader.window if source is not reader.start else None
+    if window and (reader.input_block_depth or window.size != (1, 1) or window.is_padded):
+        return False
+    if reader.sampling or writer.axes != (0, 1, 2) or writer.reversed_axis is not None:
         return False
 
     def places(feature_map: FeatureMap) -> list[tuple[object, ...]]:
         steps = [[s for s, size in zip(v.strides, v.shape, strict=True) if size > 1] for v in feature_map.views]
         return [(view.address, view.shape, own) for view, own in zip(feature_map.views, steps, strict=True)]
 
-    return places(source) == places(kernel.output)
+    return places(source) == places(writer.output)

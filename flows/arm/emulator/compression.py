@@ -5,6 +5,8 @@ A weight is an index into the palette, or a direct value past its end. Indices a
 the quotients of up to twelve in unary, and the next chunk their remainders. A slice may alternate weights with runs
 of zeros, whose lengths are coded likewise.
 
+The U85 also has a fast decoder, whose stream is a header and then a field of one width for each weight.
+
 Vela's own decoder is not used, since it ends the process on a damaged stream.
 """
 
@@ -19,6 +21,7 @@ _UNCOMPRESSED = 7  # in the place of the weights' divisor
 _CHUNK = 12  # unary positions in a chunk
 _LEAD = 8  # how far the weights may get ahead of the runs
 _MAX_INDEX = 511
+_FAST_HEADER = 32  # bytes. The stream is a multiple of that too
 
 
 class _Bits:
@@ -97,13 +100,46 @@ def decompress(data: bytes, limit: int) -> np.ndarray:
     return np.concatenate(slices)
 
 
+def decompress_exactly(data: bytes, count: int) -> np.ndarray:
+    """Return the weights in a stream, which must hold just so many."""
+    values = decompress(data, count)
+    if len(values) < count:
+        raise IllegalProgram("there are fewer than it needs")
+    return values
+
+
+def unpack_fast(data: bytes, count: int) -> np.ndarray:
+    """Return the weights in a stream for the fast decoder, which must hold just so many.
+
+    Each is a byte with an offset, or an index of four or two bits into the header's palette.
+    """
+    header, fields = int.from_bytes(data[:_FAST_HEADER], "little"), np.frombuffer(data[_FAST_HEADER:], np.uint8)
+    is_raw, has_small_palette = header & 1, header & 2
+    if is_raw and has_small_palette:
+        raise IllegalProgram("they have an impossible header")
+    width = 8 if is_raw else 2 if has_small_palette else 4
+    spare_bits = 8 * len(fields) - count * width
+    if not 0 <= spare_bits < 8 * _FAST_HEADER:
+        raise IllegalProgram(f"there are {'fewer' if spare_bits < 0 else 'more'} than it needs")
+    if is_raw:
+        offset = int.from_bytes(data[13:14], signed=True)
+        return fields[:count].view(np.int8).astype(np.int16) - offset
+    palette = _with_signs(np.array([header >> 112 + 9 * entry & 511 for entry in range(16)], np.int16))
+    indices = fields[:, None] >> np.arange(0, 8, width, dtype=np.uint8) & (1 << width) - 1
+    return palette[indices.ravel()[:count]]
+
+
+def _with_signs(codes: np.ndarray) -> np.ndarray:
+    """The lowest bit of a code is the sign."""
+    return np.where(codes & 1, -(codes >> 1), codes >> 1)
+
+
 def _read_palette(bits: _Bits) -> tuple[np.ndarray, int]:
     """Return the weight that each index stands for, and how many bits an uncompressed index has."""
     offset, size, entry_bits = bits.take(5), bits.take(5), bits.take(3) + 2
     entries = [bits.take(entry_bits) for _ in range(size + 1 if size else 0)]
     codes = np.array([*entries, *range(offset, offset + _MAX_INDEX + 1)], np.int16)
-    weights = np.where(codes & 1, -(codes >> 1), codes >> 1)  # the lowest bit is the sign
-    return weights, size.bit_length() if size else entry_bits
+    return _with_signs(codes), size.bit_length() if size else entry_bits
 
 
 def _read_chunks(

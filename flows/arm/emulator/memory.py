@@ -5,12 +5,16 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 WEIGHTS, SCRATCH, FAST_SCRATCH, STATE = 0, 1, 2, 5
 TABLES = 8  # the on-chip memory that holds lookup tables. A stream can name only regions 0 to 7
 TABLES_SIZE = 2048
+# The U85 can leave a result on the chip for the next operation. Each place for that is modelled as a region.
+ACCUMULATORS = 9
+CHAIN_BUFFERS = range(10, 13)
 BRICK = 16  # channels that lie together in the NHCWB16 format
 _REGION_NAMES = {
     WEIGHTS: "the weights",
@@ -18,9 +22,12 @@ _REGION_NAMES = {
     FAST_SCRATCH: "the fast scratch memory",
     STATE: "the state",
     TABLES: "the on-chip tables",
+    ACCUMULATORS: "the accumulators",
+    **{region: f"chaining buffer {number}" for number, region in enumerate(CHAIN_BUFFERS)},
 }
 
-Box = tuple[range, range, range]  # rows, columns and channels
+Shape = tuple[int, int, int]  # rows, columns and channels
+Box = tuple[range, range, range]
 
 
 def region_name(region: int) -> str:
@@ -77,7 +84,7 @@ class FeatureMap:
     """A tensor of rows, columns and channels."""
 
     region: int
-    shape: tuple[int, int, int]
+    shape: Shape
     dtype: str  # as numpy spells it: "i1"
     zero_point: int
     tiles: tuple[Tile, ...]
@@ -130,6 +137,13 @@ class FeatureMap:
                 yield range(start, stop), offset, max(1, (stop - start) // BRICK)
 
 
+def packed(region: int, shape: Shape, dtype: str, zero_point: int = 0) -> FeatureMap:
+    """Return a feature map that lies without gaps at the start of a region."""
+    column_stride = shape[2] * int(dtype[1:])
+    tile = Tile(range(shape[0]), range(shape[1]), 0)
+    return FeatureMap(region, shape, dtype, zero_point, (tile,), shape[1] * column_stride, column_stride, None)
+
+
 def common(first: range, second: range) -> range:
     return range(max(first.start, second.start), min(first.stop, second.stop))
 
@@ -162,10 +176,14 @@ class Memory:
         view.array(self._data[view.region])[...] = values.reshape(view.shape)
         view.array(self._written[view.region])[...] = ~np.zeros((), view.dtype)
 
-    def copy(self, source: View, target: View) -> None:
-        """Copy bytes. Those that nothing wrote stay so, since a DMA often moves padding along with the data."""
+    def copy(self, source: View, target: View, taken: Any = ..., put: Any = ...) -> None:
+        """Copy bytes. Those that nothing wrote stay so, since a DMA often moves padding along with the data.
+
+        `taken` and `put` are indices into the two views, for a copy of some of their rows.
+        """
         for buffers in (self._data, self._written):
-            target.array(buffers[target.region])[...] = source.array(buffers[source.region]).reshape(target.shape)
+            destination = target.array(buffers[target.region])
+            destination[put] = source.array(buffers[source.region])[taken].reshape(destination[put].shape)
 
     def forget(self, view: View) -> None:
         view.array(self._written[view.region])[...] = 0

@@ -1,17 +1,21 @@
 """Loads a blob, and executes it."""
 
 import bisect
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from etsuite.flows.arm.emulator import u55
-from etsuite.flows.arm.emulator.arithmetic import OPERATIONS, activate, scale_operand
+from etsuite.flows.arm.emulator import u55, u85, u85_weights, weights
+from etsuite.flows.arm.emulator.arithmetic import OPERATIONS, accumulate, finish, scale_operand
 from etsuite.flows.arm.emulator.blob import Blob, Port
-from etsuite.flows.arm.emulator.checks import check_inside, check_program
+from etsuite.flows.arm.emulator.checks import check_inside, check_program, most_turns
 from etsuite.flows.arm.emulator.errors import IllegalProgram, NotModelled
 from etsuite.flows.arm.emulator.memory import (
+    ACCUMULATORS,
+    CHAIN_BUFFERS,
     FAST_SCRATCH,
     SCRATCH,
     STATE,
@@ -23,10 +27,9 @@ from etsuite.flows.arm.emulator.memory import (
     View,
     span,
 )
-from etsuite.flows.arm.emulator.operations import Dma, Kernel, Program, Weights
-from etsuite.flows.arm.emulator.weights import Filter, read_filter
+from etsuite.flows.arm.emulator.operations import Branch, Dma, Kernel, Program, U85WeightOrder, Wait
 
-DECODERS = {"u55": u55.decode, "u65": u55.decode}
+DECODERS = {"u55": u55.decode, "u65": u55.decode, "u85": u85.decode}
 MAX_REGION = 2**28  # bytes
 # What unwritten bytes hold when a call is repeated: the ends of the signed and unsigned ranges, and then random bytes.
 _GARBAGE = (0x7F, 0x80, 0xFF, None)
@@ -34,15 +37,20 @@ _GARBAGE = (0x7F, 0x80, 0xFF, None)
 
 def decode(blob: Blob) -> Program:
     """Return the operations of a blob's command stream."""
-    if blob.target.npu not in DECODERS:
-        raise NotModelled(f"the {blob.target.npu.upper()}")
     return DECODERS[blob.target.npu](blob.stream, blob.target)
 
 
 def fast_scratch_used(program: Program) -> int:
     """Return how many bytes of fast scratch memory a program reaches."""
-    views = (view for operation in program.operations for view in (*operation.reads, *operation.writes))
-    return max((view.high for view in views if view.region == FAST_SCRATCH), default=0)
+    return _bytes_used(program)[FAST_SCRATCH]
+
+
+def _bytes_used(program: Program) -> Counter[int]:
+    used: Counter[int] = Counter()
+    for operation in program.operations:
+        for view in (*operation.reads, *operation.writes):
+            used[view.region] = max(used[view.region], view.high)
+    return used
 
 
 @dataclass(frozen=True)
@@ -60,12 +68,14 @@ class Npu:
     def __init__(self, blob: Blob, fast_scratch_size: int | None = None) -> None:
         self.blob = blob
         self.program = decode(blob)
+        used = _bytes_used(self.program)
         self._sizes = {
             WEIGHTS: len(blob.weights),
             SCRATCH: blob.scratch_size,
-            FAST_SCRATCH: fast_scratch_used(self.program) if fast_scratch_size is None else fast_scratch_size,
+            FAST_SCRATCH: used[FAST_SCRATCH] if fast_scratch_size is None else fast_scratch_size,
             STATE: blob.state_size,
             TABLES: TABLES_SIZE,
+            **{region: used[region] for region in (ACCUMULATORS, *CHAIN_BUFFERS)},
         }
         if max(self._sizes.values()) > MAX_REGION:
             raise NotModelled(f"a memory region of more than {MAX_REGION:,} bytes")
@@ -73,7 +83,7 @@ class Npu:
         self._outputs = [self._place(port, f"output {at}") for at, port in enumerate(blob.outputs)]
         check_program(self.program, self._sizes)
         self._state = blob.initial_state.ljust(blob.state_size, b"\0")
-        self._filters: dict[object, Filter] = {}
+        self._decoded: dict[object, Any] = {}  # weights and scales
 
     def run(self, inputs: Sequence[bytes]) -> list[bytes]:
         """Return the bytes of each output. Each input must have the size that the blob gives."""
@@ -109,16 +119,16 @@ class Npu:
         """Execute one call. The first `readers` kernels that read unwritten bytes find `garbage`, and others zeros."""
         memory = Memory(self._sizes)
         state = span(STATE, 0, len(self._state))
-        weights = span(WEIGHTS, 0, len(self.blob.weights))
-        for view, data in [(weights, self.blob.weights), (state, self._state), *zip(self._inputs, inputs, strict=True)]:
+        flash = span(WEIGHTS, 0, len(self.blob.weights))
+        for view, data in [(flash, self.blob.weights), (state, self._state), *zip(self._inputs, inputs, strict=True)]:
             if data:
                 memory.write(view, np.frombuffer(data, np.uint8))
 
         found = np.random.default_rng(0) if garbage is None else garbage
         unwritten_reads: list[tuple[Kernel, View]] = []
-        for operation in self.program.operations:
+        for operation in self._operations(memory):
             if isinstance(operation, Dma):
-                memory.copy(operation.source, operation.target)
+                _copy(operation, memory)
                 continue
             memory.garbage = found if len(unwritten_reads) < readers else 0
             memory.unwritten_read = None
@@ -133,34 +143,94 @@ class Npu:
         results = [_result(memory, view, name) for view, name in zip([*self._outputs, state], names, strict=True)]
         return _Outcome(results, unwritten_reads)
 
+    def _operations(self, memory: Memory) -> Iterator[Kernel | Dma]:
+        """Yield the operations in the order in which they run. Each must be executed before the next is asked for."""
+        steps, at, turns = self.program.steps, 0, 0
+        has_branches = any(isinstance(step, Branch) for step in steps)
+        limit = most_turns(self.program) if has_branches else 0
+        is_odd = None  # what a conditional branch would find
+        while at < len(steps):
+            step = steps[at]
+            at += 1
+            if isinstance(step, Wait):
+                continue
+            if not isinstance(step, Branch):
+                yield step
+                if has_branches and isinstance(step, Kernel):
+                    is_odd = _is_odd(step.output, memory)
+                continue
+            if step.is_conditional and is_odd is None:
+                raise IllegalProgram(f"{step.name} has no condition: the last kernel did not give a single element")
+            if is_odd or not step.is_conditional:
+                turns += step.target < at
+                at = step.target
+            if turns > limit:
+                raise NotModelled(f"a loop of more than {limit:,} turns, at {step.name}")
+
     def _compute(self, kernel: Kernel, memory: Memory) -> None:
-        arguments: list[object] = []
+        arguments = []
         for operand in kernel.operands:
             source = operand.source
             values = memory.load(source) if isinstance(source, FeatureMap) else np.full((1, 1, 1), source)
             arguments.append(scale_operand(operand, values))
         if kernel.weights:
-            arguments.append(self._filter(kernel, kernel.weights, memory))
-        table = memory.read(kernel.activation.table) if kernel.activation.table else None
-        values = OPERATIONS[kernel.kind](kernel, *arguments) + kernel.output.zero_point
-        memory.store(kernel.output, activate(kernel.activation, values, table))
+            arguments.append(self._weights(kernel, memory))
+        values = OPERATIONS[kernel.kind](kernel, *arguments)
+        if kernel.start:
+            values = accumulate(kernel, memory.load(kernel.start), values)
+        if kernel.output.region != ACCUMULATORS:
+            table = memory.read(kernel.activation.table) if kernel.activation.table else None
+            values = finish(kernel, values, self._scales(kernel, memory), table)
+        memory.store(kernel.output, values)
         if kernel.clobbers:
             memory.forget(kernel.clobbers)
 
-    def _filter(self, kernel: Kernel, weights: Weights, memory: Memory) -> Filter:
-        """Decode a kernel's weights. The stripes of one convolution share theirs, and so do all calls."""
-        for view in weights.streams:
+    def _weights(self, kernel: Kernel, memory: Memory) -> np.ndarray:
+        assert kernel.weights
+        for view in kernel.weights.streams:
             if not memory.is_written(view):
                 raise IllegalProgram(f"{kernel.name} takes its weights from memory that nothing wrote: {view}")
-        streams = tuple(memory.read(view).tobytes() for view in weights.streams)
-        scales = tuple(memory.read(view).tobytes() for view in weights.scales)
-        key = weights.order, streams, scales
-        if key not in self._filters:
+        order, streams = kernel.weights.order, tuple(memory.read(view).tobytes() for view in kernel.weights.streams)
+        read = u85_weights.read_weights if isinstance(order, U85WeightOrder) else weights.read_weights
+        return self._decode(kernel, read, order, streams)
+
+    def _scales(self, kernel: Kernel, memory: Memory) -> weights.Scales | None:
+        scales = kernel.channel_scales
+        if not scales:
+            return None
+        streams = tuple(memory.read(view).tobytes() for view in scales.streams)
+        sizes = kernel.shape[2], scales.bias_bytes, scales.multiplier_bytes
+        return self._decode(kernel, weights.read_scales, *sizes, streams)
+
+    def _decode(self, kernel: Kernel, read: Callable[..., Any], *arguments: object) -> Any:
+        """Decode weights or scales. The stripes of one convolution share theirs, and so do all calls."""
+        if arguments not in self._decoded:
             try:
-                self._filters[key] = read_filter(*key)
+                self._decoded[arguments] = read(*arguments)
             except IllegalProgram as error:
                 raise IllegalProgram(f"{kernel.name} has damaged weights: {error}") from None
-        return self._filters[key]
+        return self._decoded[arguments]
+
+
+def _copy(dma: Dma, memory: Memory) -> None:
+    """Execute a DMA. It skips a row whose index is out of range."""
+    if not dma.indices:
+        memory.copy(dma.source, dma.target)
+        return
+    if not memory.is_written(dma.indices):
+        raise IllegalProgram(f"{dma.name} takes its indices from memory that nothing wrote: {dma.indices}")
+    indices = memory.read(dma.indices)
+    choices = (dma.target if dma.scatters else dma.source).shape[1]
+    planes, rows = np.nonzero((indices >= 0) & (indices < choices))
+    in_order, chosen = (planes, rows), (planes, indices[planes, rows])
+    taken, put = (in_order, chosen) if dma.scatters else (chosen, in_order)
+    memory.copy(dma.source, dma.target, taken, put)
+
+
+def _is_odd(output: FeatureMap, memory: Memory) -> bool | None:
+    if output.shape != (1, 1, 1) or output.region == ACCUMULATORS:
+        return None
+    return bool(memory.read(output.views[0]).item() & 1)
 
 
 def _result(memory: Memory, view: View, name: str) -> bytes:

@@ -11,11 +11,18 @@ LONG = 0x4000
 STOP, INTERRUPT, CONVOLUTION, DEPTHWISE, POOL, ELEMENTWISE = 0x00, 0x01, 0x02, 0x03, 0x05, 0x06
 DMA_START, DMA_WAIT, KERNEL_WAIT, COUNTER_MASK = 0x10, 0x11, 0x12, 0x13
 
-POOL_KINDS = {0: "max pool", 1: "average pool", 2: "channel sum"}
 ELEMENTWISE_KINDS = {
     0: "multiply", 1: "add", 2: "subtract", 3: "minimum", 4: "maximum", 5: "leaky relu", 6: "absolute value",
     7: "count leading zeros", 8: "shift right", 9: "shift left",
 }  # fmt: skip
+# The commands that start an operation, with its kind for each parameter.
+KINDS = {
+    CONVOLUTION: {0: "convolution"},
+    DEPTHWISE: {0: "depthwise convolution"},
+    POOL: {0: "max pool", 1: "average pool", 2: "channel sum"},
+    ELEMENTWISE: ELEMENTWISE_KINDS,
+    DMA_START: {0: "DMA"},
+}
 
 # The commands that set a register, with the names that Vela's listing shows. IFM and IFM2 are the input feature maps,
 # and OFM is the output. A name that ends in M1 holds its value minus one.
@@ -48,12 +55,13 @@ REGISTERS = {
 
 # The fields of the registers that have several: the register, the first bit, the number of bits, and what each value
 # means. A value that is not listed is not modelled.
+Field = tuple[str, int, int, Mapping[int, Any]]
 _PRECISIONS = {0: 1, 1: 2, 2: 4}
 _SIGNS = {0: "u", 1: "i"}
 _ROUNDINGS = {0: "double", 1: "truncate", 2: "natural"}
 _FLAG = {0: False, 1: True}
 _DIMENSIONS = {0: 1, 1: 2, 2: 3}
-FIELDS: dict[str, tuple[str, int, int, Mapping[int, Any]]] = {
+FIELDS: dict[str, Field] = {
     "IFM sign": ("IFM_PRECISION", 0, 1, _SIGNS),
     "IFM element size": ("IFM_PRECISION", 2, 2, _PRECISIONS),
     "IFM bricks": ("IFM_PRECISION", 6, 2, _FLAG),
