@@ -20,10 +20,6 @@ def _inputs(call: Call) -> list[TensorSpec]:
     return [spec for spec in call.tensors if spec.role == "input"]
 
 
-def _data(call: Call) -> list[TensorSpec]:
-    return [spec for spec in _inputs(call) if not spec.selects]
-
-
 def _axis(label: str, choose: Callable[[Call], list[Any]], fields: Callable[[Any], dict[str, Any]], *tags: str) -> Axis:
     """Gives new `fields` to the operands that `choose` picks, and does not apply if it picks none."""
 
@@ -55,6 +51,9 @@ channels_last_3d = _layout("channels_last_3d", lambda call: _rank(_inputs(call),
 first_channels_last = _layout("first_channels_last", lambda call: _rank(_inputs(call), 4)[:1])
 second_channels_last = _layout("second_channels_last", lambda call: _rank(call.tensors, 4)[1:2])
 all_channels_last = _layout("all_channels_last", lambda call: _rank(call.tensors, 4) + _layers(call))
+transposed = _axis(
+    "transposed", lambda call: [spec for spec in call.data if len(spec.shape) > 1], lambda _: {"view": "transposed"}
+)
 
 
 # Dtype
@@ -135,14 +134,14 @@ unbatched = _axis("unbatched", lambda call: _alike(call, 0), lambda spec: {"shap
 
 
 def drawn(label: str, domain: Domain) -> Axis:
-    return _axis(label, _data, lambda _: {"values": domain})
+    return _axis(label, lambda call: call.data, lambda _: {"values": domain})
 
 
 def planted(label: str, *numbers: float) -> Axis:
     """The case's own domain, with these among its values."""
     return _axis(
         label,
-        lambda call: [spec for spec in _data(call)[:1] if isinstance(spec.values, between)],
+        lambda call: [spec for spec in call.data[:1] if isinstance(spec.values, between)],
         lambda spec: {"values": replace(spec.values, planted=numbers)},
         *(() if all(map(math.isfinite, numbers)) else ("nonfinite",)),
     )
@@ -159,7 +158,13 @@ large_int = drawn("large_int", values.large_int)
 
 # Operand form
 
-last_constant = _axis("last_constant", lambda call: _inputs(call)[1:][-1:], lambda _: {"role": "constant"})
+
+def last_as(label: str, role: Role) -> Axis:
+    """The last of several inputs is held by the module."""
+    return _axis(label, lambda call: _inputs(call)[1:][-1:], lambda _: {"role": role})
+
+
+last_constant = last_as("last_constant", "constant")
 first_constant = _axis("first_constant", lambda call: _inputs(call)[:-1][:1], lambda _: {"role": "constant"})
 
 
@@ -174,6 +179,7 @@ def _held_as(label: str, role: Role) -> Axis:
 weights_as_inputs = _held_as("weights_as_inputs", "input")
 as_frozen, as_buffers = _held_as("as_frozen", "frozen"), _held_as("as_buffers", "constant")
 as_unsaved_buffers, as_attributes = _held_as("as_unsaved_buffers", "unsaved"), _held_as("as_attributes", "attribute")
+as_learnt_buffers = _held_as("as_learnt_buffers", "learnt")
 # A backend that copies a weight's storage, and not its elements, gets these wrong.
 offset_views = _axis("offset_views", _held, lambda _: {"view": "offset"})
 transposed_views = _axis(

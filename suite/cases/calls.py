@@ -58,6 +58,11 @@ class Call:
         ]
 
     @property
+    def data(self) -> list[TensorSpec]:
+        """The input tensors that are neither an index nor a mask."""
+        return [spec for spec in self.tensors if spec.role == "input" and not spec.selects]
+
+    @property
     def tags(self) -> frozenset[str]:
         tags = {*self.extra_tags, *(tag for operand in self.operands for tag in _tags(operand))}
         dtypes = {spec.dtype for spec in self.tensors if not spec.selects}
@@ -168,7 +173,7 @@ def _tags(operand: Operand) -> Iterator[str]:
         return
     shape = operand.shape
     yield from operand.values.tags
-    if operand.role in ("constant", "unsaved", "attribute"):
+    if operand.role in ("constant", "unsaved", "learnt", "attribute"):
         yield "constant"
     if operand.role == "state":
         yield "state"
@@ -206,7 +211,8 @@ class _CallModule(nn.Module):
                 setattr(self, name, operand.make())
             else:
                 name = f"{operand.role}{number}"
-                self.register_buffer(name, operand.make(), persistent=operand.role != "unsaved")
+                value = operand.make().requires_grad_(operand.role == "learnt" and operand.dtype.is_floating_point)
+                self.register_buffer(name, value, persistent=operand.role != "unsaved")
             slots[operand] = _Slot(name)
         self.function = source.function
         self.template = _substitute((source.args, source.kwargs), slots.__getitem__)

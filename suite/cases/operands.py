@@ -14,8 +14,9 @@ from torch import nn
 
 from etsuite.cases.values import Domain, between, exactly, indices, signed, weights
 
-# A frozen weight needs no gradient, an unsaved buffer is not in the state dict, and an attribute is a plain tensor.
-Role = Literal["input", "weight", "frozen", "constant", "unsaved", "attribute", "state"]
+# A frozen weight needs no gradient, and a learnt buffer needs one. An unsaved buffer is not in the state dict, and an
+# attribute is a plain tensor.
+Role = Literal["input", "weight", "frozen", "constant", "unsaved", "learnt", "attribute", "state"]
 
 
 @dataclass(frozen=True)

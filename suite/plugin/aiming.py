@@ -1,18 +1,32 @@
 """Adds the cases that an edit points to, from any tier and generated, and ranks all of a flow's cases."""
 
+import itertools
+import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+import pytest
 
 from etsuite.cases.case import Case, split_id
 from etsuite.operator_facts import short_op
+from etsuite.plugin.messages import Shared
 from etsuite.plugin.planning import MODEL_COST
 from etsuite.reach.aim import Aim
 from etsuite.reach.order import Prospect, most_telling_first
 from etsuite.reports.results.text import count, some
 
+if TYPE_CHECKING:
+    from etsuite.plugin.edit_loop import EditLoop
+
 _AIMED = 0.2  # the weight from which an operator counts as one that the edit is about
-_GENERATED_FOR = 5  # operators at most
+_PAIRED_OPERATORS = 3  # at most so many get calls with every pair of choices
+_VARIED_OPERATORS = 8  # and so many more get each choice once
+_VARIED_CASES = 6  # as do so many of the recorded cases that come nearest to the edit
+_NEAR = 0.1  # the weight from which a recorded case counts as near
 _MOST_ADDED = 300  # without --et-minutes
 _MOST_ADDED_A_MINUTE = 400  # with it, and for each worker. No flow runs as many
 
@@ -37,14 +51,60 @@ class Knowledge:
     def prospects(self, cases: Mapping[str, Case | None]) -> list[Prospect]:
         """A test that takes `test_runner` has no `Case`."""
         usual = statistics.median(self.seconds.values()) if self.seconds else 1.0
+        by_operator = self._seconds_by_operator()
         prospects = []
         for case_id, case in cases.items():
             ops = tuple(map(short_op, case.ops if case and case.ops else self.about.get(case_id, ())))
             tags, smoke = (case.tags, case.smoke) if case else (frozenset(), True)
-            likely = MODEL_COST if "model" in tags and not smoke else 1 + 0.1 * len(ops)
-            cost = max(self.seconds[case_id] / usual, 0.7) if self.seconds.get(case_id) else likely
-            prospects.append(Prospect(case_id, ops, tags, smoke, cost, self.verdict_of(split_id(case_id)[0])))
+            start = split_id(case_id)[0]
+            if self.seconds.get(start):
+                cost = max(self.seconds[start] / usual, 0.7)
+            elif "model" in tags and not smoke:
+                cost = MODEL_COST
+            else:
+                cost = max([1.0, *(by_operator.get(op, 0.0) / usual for op in ops)]) + 0.1 * len(ops)
+            prospects.append(Prospect(case_id, ops, tags, smoke, cost, self.verdict_of(start)))
         return prospects
+
+    def _seconds_by_operator(self) -> dict[str, float]:
+        """Return the time of each operator's quickest case, among those that are about little else."""
+        quickest: dict[str, float] = {}
+        for case_id, ops in self.about.items():
+            if len(ops) <= 2 and self.seconds.get(case_id) and self.verdict_of(case_id) == "pass":
+                for op in map(short_op, ops):
+                    quickest[op] = min(quickest.get(op, math.inf), self.seconds[case_id])
+        return quickest
+
+
+def rank_flow(
+    config: pytest.Config,
+    flow: str,
+    collected: Mapping[str, Case | None],
+    spare: Mapping[str, Case] | None,
+    shared: Shared,
+    edit_loop: "EditLoop | None",
+) -> Ranking:
+    """Rank a flow's cases as this run's options ask. `spare` is None if the user has said which cases are to run."""
+    recording = shared.recording
+    # Only what every shard reads alike may decide the order.
+    seconds, about = (recording.seconds, recording.about) if recording else (shared.shard_durations, {})
+    known = Knowledge(
+        {case: taken for (name, case), taken in seconds.items() if name == flow},
+        {case: ops for (name, case), ops in about.items() if name == flow},
+        partial(shared.baseline.verdict_of, flow),
+    )
+    if not recording or not edit_loop or not edit_loop.changes[flow].edits:
+        return rank(collected, known)
+    if spare is None:
+        return rank(collected, known, edit_loop.aim(flow))
+
+    workers = getattr(config, "workerinput", {}).get("workercount", 1)
+    minutes = config.option.et_minutes and config.option.et_minutes * workers
+    beyond_text = edit_loop.changes[flow].beyond_text
+    ranking = rank_and_add(collected, spare, known, edit_loop.aim(flow), minutes, generates=not beyond_text)
+    if beyond_text:
+        ranking.lines.append(f"no call is generated and no old fault is told from a new one, since {beyond_text[0]}")
+    return ranking
 
 
 def rank(collected: Mapping[str, Case | None], known: Knowledge, aim: Aim | None = None) -> Ranking:
@@ -69,14 +129,13 @@ def rank_and_add(
     aimed = [op for op in operators if aim.weight_of(op) >= _AIMED]
     wanted = set(aimed if worker_minutes is None else (op for op in operators if aim.weight_of(op) > 0))
     extra = {case.id: case for case in spare.values() if not wanted.isdisjoint(map(short_op, case.ops))}
-    generated = _generated(aimed, declared, aim) if generates else {}
+    generated = {case.id: case for case in _generated(aimed, declared, aim)} if generates else {}
+    generated = {case_id: case for case_id, case in generated.items() if case_id not in collected}
     extra |= generated
 
     ranking = rank({**collected, **extra}, known, aim)
     most = _MOST_ADDED if worker_minutes is None else max(_MOST_ADDED, int(worker_minutes * _MOST_ADDED_A_MINUTE))
-    ranking.added = [extra[case_id] for case_id in ranking.order if case_id in extra and case_id not in collected][
-        :most
-    ]
+    ranking.added = [extra[case_id] for case_id in ranking.order if case_id in extra][:most]
     if ranking.added:
         calls = sum(case.id in generated for case in ranking.added)
         others = count(len(ranking.added) - calls, "case")
@@ -89,18 +148,35 @@ def rank_and_add(
     return ranking
 
 
-def _generated(operators: Sequence[str], declared: Sequence[Case], aim: Aim) -> dict[str, Case]:
-    """Return the generated calls of the likeliest operators."""
-    from etsuite.cases.generated.crossing import generated_calls
+def _generated(aimed: Sequence[str], declared: Sequence[Case], aim: Aim) -> Iterator[Case]:
+    """Yield pairs of choices for the likeliest operators, and single choices for the next and for the nearest cases."""
+    from etsuite.cases.generated.crossing import generated_calls, single_choices
 
-    calls: dict[str, Case] = {}
-    served = 0
-    for operator in operators:
-        if served == _GENERATED_FOR or aim.weight_of(operator) < aim.weight_of(operators[0]) / 2:
-            break
-        own = [case for case in declared if operator in map(short_op, case.ops)]
-        is_served = any(split_id(call)[0] == case.id for call in calls for case in own[:1])  # under its other name
-        new = {} if is_served else {case.id: case for case in generated_calls(operator, own)}
-        served += bool(new.keys() - calls.keys())
-        calls |= new
-    return calls
+    cases_of: dict[str, list[Case]] = defaultdict(list)
+    for case in declared:
+        for operator in dict.fromkeys(map(short_op, case.ops)):
+            cases_of[operator].append(case)
+    starts: set[str] = set()
+
+    def calls_for(operator: str, pairs: bool) -> list[Case]:
+        made = list(generated_calls(operator, cases_of[operator], pairs=pairs, without=starts))
+        starts.update(split_id(call.id)[0] for call in made)  # an operator may come again, under its other name
+        return made
+
+    likeliest = [operator for operator in aimed if aim.weight_of(operator) >= aim.weight_of(aimed[0]) / 2]
+    yield from _first_that_give((calls_for(operator, True) for operator in likeliest), _PAIRED_OPERATORS)
+
+    # Where the edit points to no operator, those with many cases are the ones that backends do most with.
+    reaching = [operator for operator in sorted(cases_of) if aim.weight_of(operator) > 0]
+    reaching.sort(key=lambda operator: -aim.weight_of(operator) * len(cases_of[operator]) ** 0.25)
+    yield from _first_that_give((calls_for(operator, False) for operator in reaching), _VARIED_OPERATORS)
+
+    near = [case for case in declared if aim.cases.get(case.id, 0.0) >= _NEAR and case.id not in starts]
+    near.sort(key=lambda case: (-aim.cases[case.id] / (1 + len(case.ops)) ** 0.25, case.id))
+    yield from _first_that_give((list(single_choices(case)) for case in near), _VARIED_CASES)
+
+
+def _first_that_give(groups: Iterator[list[Case]], most: int) -> Iterator[Case]:
+    """Yield the calls of the first so many groups that have any."""
+    for group in itertools.islice(filter(None, groups), most):
+        yield from group

@@ -216,6 +216,7 @@ class Collector:
     @pytest.hookimpl(tryfirst=True, specname="pytest_collection_modifyitems")
     def pytest_collection_modifyitems_first(self, items: list[pytest.Item]) -> None:
         """Add generated and aimed cases before `-k` and `-m` choose."""
+        before = len(items)
         for case in self._named_calls():
             self._seen_ids.add(case.id)
             items += [self._added_item(case, flow) for flow in self._flows]
@@ -223,6 +224,9 @@ class Collector:
             for flow in self._flows:
                 self._rankings[flow.name] = ranking = self._rank(flow, items)
                 items += [self._added_item(case, flow) for case in ranking.added]
+        if len(items) > before:  # pytest counts what such reports hold
+            report = pytest.CollectReport("", "passed", None, list(items[before:]))
+            self._config.hook.pytest_collectreport(report=report)
 
     def _named_calls(self) -> list[Case]:
         """Return the generated calls that --et-case names."""
@@ -237,31 +241,13 @@ class Collector:
     def _rank(self, flow: TestFlow, items: list[pytest.Item]) -> Ranking:
         from etsuite.plugin import aiming  # it imports NumPy
 
-        option, recording = self._config.option, self._shared.recording
         slots = [item.stash[SLOT] for item in items if SLOT in item.stash and item.stash[SLOT].flow is flow]
         collected = {slot.case_id: slot.case for slot in slots}
-        # Only what every shard reads alike may decide the order.
-        seconds, about = (recording.seconds, recording.about) if recording else (self._shared.shard_durations, {})
-        known = aiming.Knowledge(
-            {case: taken for (name, case), taken in seconds.items() if name == flow.name},
-            {case: ops for (name, case), ops in about.items() if name == flow.name},
-            partial(self._shared.baseline.verdict_of, flow.name),
-        )
-        if not recording or not self.edit_loop or not self.edit_loop.changes[flow.name].edits:
-            return aiming.rank(collected, known)
-        aim = self.edit_loop.aim(flow.name)
-        if self._ops or self._ids or option.et_tier or any("::" in argument for argument in self._narrowed_by):
-            return aiming.rank(collected, known, aim)  # the user has said which cases
-        spare = {case_id: found.case for case_id, found in self._declared.items() if case_id not in collected}
-        workers = getattr(self._config, "workerinput", {}).get("workercount", 1)
-        minutes = option.et_minutes and option.et_minutes * workers
-        beyond_text = self.edit_loop.changes[flow.name].beyond_text
-        ranking = aiming.rank_and_add(collected, spare, known, aim, minutes, generates=not beyond_text)
-        if beyond_text:
-            ranking.lines.append(
-                f"no call is generated and no old fault is told from a new one, since {beyond_text[0]}"
-            )
-        return ranking
+        by_node_id = any("::" in argument for argument in self._narrowed_by)
+        spare = None
+        if not (self._ops or self._ids or self._config.option.et_tier or by_node_id):
+            spare = {case_id: found.case for case_id, found in self._declared.items() if case_id not in collected}
+        return aiming.rank_flow(self._config, flow.name, collected, spare, self._shared, self.edit_loop)
 
     def _by_worth(self, items: list[pytest.Item]) -> list[pytest.Item]:
         """Sort items by their flow's ranking. Several flows take turns, so that a time limit cuts all alike."""

@@ -24,11 +24,13 @@ _NOT_RARE = 0.03  # a line that every case runs
 
 _OPERATOR = re.compile(r"\baten(?:\.|::)(\w+)|(\w+)\.(?:default|Tensor|Scalar|vec)\w*")
 _DTYPE = re.compile(r"\btorch\.(u?int\d+|bfloat16|float16|float64|half|long|bool)\b")
+_PARTITIONING = re.compile(r"partition|support|constraint", re.IGNORECASE)  # in the name of a file or a definition
 # Words of code, as the ids and the tags of cases have them.
 _SYNONYMS = {
     "fp16": "float16", "half": "float16", "bf16": "bfloat16", "long": "int64", "nhwc": "last", "order": "last",
     "symint": "dynamic", "sym": "dynamic", "concat": "cat", "concatenate": "cat", "param": "constant",
-    "static": "constant", "output": "returned", "outputs": "returned", "users": "returned",
+    "static": "constant", "contiguous": "transposed", "inplace": "place",
+    "output": "returned", "outputs": "returned", "users": "returned",
 }  # fmt: skip
 
 
@@ -47,6 +49,7 @@ class Aim:
     cases: _Weights = field(default_factory=_Weights)  # the recorded cases, by how near they come
     words: _Weights = field(default_factory=_Weights)  # of the code, such as `keepdim`
     dtypes: set[str] = field(default_factory=set)  # that the edited statements name, or the blocks that they guard
+    is_partitioning: bool = False  # whether they may make the backend take what it declined
     _named: _Weights = field(default_factory=_Weights)  # operators
     _titles: _Weights = field(default_factory=_Weights)  # runs of words in identifiers, joined
     _reaching: dict[str, float] = field(default_factory=dict)  # operators
@@ -105,6 +108,7 @@ def _add_names(aim: Aim, found: Found, text: str) -> None:
             aim._named.raise_to(name, weight / len(names) ** 0.4)
 
     titles = [found.file.rpartition("/")[2].removesuffix(".py"), *(getattr(node, "name", "") for node in around)]
+    aim.is_partitioning |= bool(_PARTITIONING.search(" ".join([found.file, *titles])))
     for title in titles:
         for run in _runs_of_words(title):
             aim._titles.raise_to(run, _TITLE)
@@ -112,6 +116,8 @@ def _add_names(aim: Aim, found: Found, text: str) -> None:
     for identifier in re.findall(r"\w*(?:_|[a-z][A-Z])\w+", old + new):
         for run in _runs_of_words(identifier):
             aim._titles.raise_to(run, _TITLE / 4)
+    for word in words_of("".join(functions)):
+        aim.words.raise_to(word, 0.2)
     for word in words_of(" ".join(titles)) | words_of(old + new):
         aim.words.raise_to(word, 0.5)
     for word in words_of(old) ^ words_of(new):
@@ -161,7 +167,7 @@ def _split(text: str) -> list[str]:
 
 def words_of(text: str) -> set[str]:
     """Return the words of some code or of a case's id."""
-    return {word for word in _split(text) if len(word) > 2}
+    return {re.sub(r"(?<=[a-rt-z]{3})s$", "", word) for word in _split(text) if len(word) > 2}  # in the singular
 
 
 def _runs_of_words(identifier: str) -> Iterator[str]:

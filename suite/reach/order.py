@@ -5,6 +5,7 @@ few cover many operators, and the first few of an operator cover many of its cho
 """
 
 import itertools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -12,12 +13,14 @@ from dataclasses import dataclass
 
 import numpy
 
-from etsuite.cases.case import GENERATED, split_id
+from etsuite.cases.case import split_id
 from etsuite.reach.aim import Aim, words_of
 from etsuite.reports.results.record import FAILING
 
 _FADING = 0.3  # of a feature's worth, each time that a case has it
 _HALF_AFTER = 12  # cases of an operator, its next one is worth half as much
+_CHOICE_WORTH = 2.5  # of a generated call's choice, where any other feature has 1
+_OF_ITS_START = 0.25  # the share that a generated call has in the nearness of the case that it starts from
 _ANY_CASE, _SMOKE_CASE = 0.005, 0.03  # the weight of one that nothing points to
 _NAMED_DTYPE = 0.2  # is added for a dtype of the edit, whatever the operator
 
@@ -25,9 +28,10 @@ _NAMED_DTYPE = 0.2  # is added for a dtype of the edit, whatever the operator
 _BY_TAG = {
     "empty": 0.3, "nonfinite": 0.3, "float64": 0.2, "bfloat16": 0.35, "float16": 0.7, "int8": 0.4, "uint8": 0.4,
     "int16": 0.4, "int32": 0.6, "int64": 0.4, "bool": 0.5, "dynamic": 0.7, "high_rank": 0.8, "large_int": 0.5,
-    GENERATED: 0.6,
 }  # fmt: skip
+_GENERATED = 0.6  # someone had a reason to write any other case
 _BY_VERDICT: dict[str, float] = {**dict.fromkeys(FAILING, 0.03), "unsupported": 0.1, "fallback": 0.6}
+_BY_VERDICT_IF_PARTITIONING = {**_BY_VERDICT, "unsupported": 1.5, "fallback": 1.5}
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,14 @@ class Prospect:
     verdict: str = ""  # in a baseline. For a generated call, that of the case which it starts from
 
 
+@dataclass(frozen=True)
+class _Choice:
+    """That a generated call makes a choice: from this start, or from any."""
+
+    label: str
+    start: str = ""
+
+
 def most_telling_first(prospects: Sequence[Prospect], aim: Aim) -> list[str]:
     """Return the ids in order. The same input gives the same order in every process."""
     prospects = sorted(prospects, key=lambda prospect: prospect.id)
@@ -50,9 +62,9 @@ def most_telling_first(prospects: Sequence[Prospect], aim: Aim) -> list[str]:
     features = [_features(*pair) for pair in zip(prospects, operators, strict=True)]
     holders, of_operator = _positions(features), _positions([[operator] for operator in operators])
     shares = numpy.array([len(own) ** -0.5 for own in features])
-    novelty = numpy.array([float(len(own)) for own in features])
+    left = {feature: _CHOICE_WORTH if isinstance(feature, _Choice) else 1.0 for feature in holders}  # of its worth
+    novelty = numpy.array([sum(map(left.__getitem__, own), 0.0) for own in features])
 
-    left = dict.fromkeys(holders, 1.0)  # of each feature's worth
     taken = dict.fromkeys(of_operator, 0)
     order = []
     for _ in prospects:
@@ -70,17 +82,19 @@ def most_telling_first(prospects: Sequence[Prospect], aim: Aim) -> list[str]:
 
 def _weight(prospect: Prospect, operator: str, aim: Aim) -> float:
     weight = _SMOKE_CASE if prospect.smoke else _ANY_CASE
-    weight += aim.cases.get(prospect.id, 0.0) + aim.weight_of(operator) ** 2
+    start, choices = split_id(prospect.id)
+    weight += aim.cases.get(start, 0.0) * (_OF_ITS_START if choices else 1) + aim.weight_of(operator) ** 2
     if not aim.dtypes.isdisjoint(prospect.tags):
         weight += _NAMED_DTYPE
-    for tag in sorted(prospect.tags - aim.dtypes):
-        if aim.words.get(tag, 0.0) < 1:
-            weight *= _BY_TAG.get(tag, 1.0)
+    unusual = (tag for tag in sorted(prospect.tags - aim.dtypes) if aim.words.get(tag, 0.0) < 1)
+    by_tags = math.prod(_BY_TAG.get(tag, 1.0) for tag in unusual)
+    is_taken = prospect.verdict == "pass" and _BY_TAG.keys().isdisjoint(words_of(" ".join(choices)))
+    weight *= by_tags**0.5 if aim.is_partitioning or is_taken else by_tags
     own_words = words_of(f"{prospect.id} {' '.join(prospect.tags)}") - words_of(operator)
     weight *= 1 + min(2.0, sum(aim.words.get(word, 0.0) for word in sorted(own_words)))
-    by_verdict = _BY_VERDICT.get(prospect.verdict, 1.0)
-    if GENERATED in prospect.tags:
-        by_verdict **= 0.5
+    by_verdict = (_BY_VERDICT_IF_PARTITIONING if aim.is_partitioning else _BY_VERDICT).get(prospect.verdict, 1.0)
+    if choices:
+        by_verdict = _GENERATED * by_verdict**0.5
     return weight * by_verdict / prospect.seconds
 
 
@@ -88,10 +102,13 @@ def _features(prospect: Prospect, operator: str) -> list[Hashable]:
     """Return what a case shows: its operators, and for the main one its declaration, its choices and their pairs."""
     start, choices = split_id(prospect.id)
     stem, _, label = start.removesuffix("]").partition("[")
+    made: list[Hashable] = [_Choice(choice, owner) for choice in choices for owner in (start, "")]
+    if len(choices) > 1:  # the others may hide what one of them does
+        made = made[::2]
     if not choices:  # someone wrote it for a reason of its own
         choices = [*re.split(r"-(?=[A-Za-z])", label), prospect.id]
     own = [stem, *prospect.ops, *choices, *itertools.combinations(choices, 2), *sorted(prospect.tags)]
-    return list(dict.fromkeys([*prospect.ops, *((operator, feature) for feature in own)]))
+    return list(dict.fromkeys([*prospect.ops, *made, *((operator, feature) for feature in own)]))
 
 
 def _positions(rows: Sequence[Sequence[Hashable]]) -> dict[Hashable, numpy.ndarray]:

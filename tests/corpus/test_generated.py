@@ -8,7 +8,8 @@ import torch
 
 from etsuite.cases.case import split_id
 from etsuite.cases.catalogue import built_in_cases
-from etsuite.cases.generated.crossing import call_with_id, generated_calls, random_call
+from etsuite.cases.generated.contexts import CONTEXTS
+from etsuite.cases.generated.crossing import call_with_id, generated_calls, random_call, single_choices
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +43,39 @@ def test_an_id_says_what_is_called(declared):
     torch.testing.assert_close(subject.module(x), (x - x.mean(1, True)).square().mean(1, True))
 
 
+def test_an_operator_that_takes_no_floats_has_calls(declared):
+    assert "any[whole+twice]" in {case.id for case in calls_of("any", declared)}
+
+
+def test_a_case_of_several_operators_gets_other_operands_and_neighbours(declared):
+    made = {split_id(case.id)[1][0] for case in single_choices(declared["fused[conv2d_pad_conv2d]"])}
+    assert {"float16", "transposed", "far_negative", "then_batch_norm", "side_by_side"} <= made
+
+
+def test_every_context_fits_an_ordinary_call(declared):
+    assert CONTEXTS.keys() <= {split_id(case.id)[1][0] for case in single_choices(declared["add[2x3x4x5]"])}
+
+
+@pytest.mark.parametrize(
+    ("choice", "expected"),
+    [
+        ("twice", lambda x, y, other: x - y - y + other),
+        ("side_by_side", lambda x, y: (x - y, 2 * (x - y))),
+        ("after_slice", lambda x, y: (x - y)[..., 1:]),
+        ("in_place", lambda x, y: x - y),
+        ("last_number", lambda x: x - 1.5),
+    ],
+)
+def test_a_choice_does_what_its_name_says(declared, choice, expected):
+    subject = call_with_id(f"sub[2x3x4x5+{choice}]", declared).build()
+    torch.testing.assert_close(subject.module(*subject.samples[0]), expected(*subject.samples[0]))
+
+
+def test_a_learnt_buffer_needs_a_gradient(declared):
+    [buffer] = call_with_id("add[2x3x4x5+last_learnt_buffer]", declared).build().module.buffers()
+    assert buffer.requires_grad
+
+
 def test_an_id_repeats_its_call_in_another_process(declared):
     def built(case):
         torch.manual_seed(0)
@@ -61,7 +95,7 @@ def test_an_id_repeats_its_call_in_another_process(declared):
         "softmax[2x3x4x5+rank99]",
         "softmax[2x3x4x5+dmi=0]",
         "nothing[a+rank3]",
-        "dense[powers+rank3]",
+        "dense[powers+dim=1]",
     ],
 )
 def test_an_id_that_gives_no_call_is_none(declared, case_id):

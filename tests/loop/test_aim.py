@@ -57,6 +57,12 @@ def test_the_aimed_operator_goes_first_and_its_case_with_a_word_of_the_edit_befo
     assert order[:3] == ["gelu[keepdim]", "gelu[approximate]", "gelu[plain]"]
 
 
+def test_a_declined_case_goes_first_only_after_an_edit_to_the_partitioner():
+    prospects = [Prospect("gelu[a]", ("gelu",), verdict="pass"), Prospect("gelu[b]", ("gelu",), verdict="unsupported")]
+    for file, first in (("npu/rewrite.py", "gelu[a]"), ("npu/partition/rules.py", "gelu[b]")):
+        assert most_telling_first(prospects, aim_of("node.pad()", "node.pad(1)", file))[0] == first
+
+
 def result(verdict, program="new", **fields):
     return Result(case="c", flow="f", verdict=verdict, stage="compare", pte_sha256=program, **fields)
 

@@ -4,5 +4,6 @@ The id is the case's own, with each choice after a plus sign. It is all that it 
 
     aten_call   a declared case as one call of an ATen overload, with its arguments by name
     choices     what each choice does to such a call, and which ones an operator offers
+    contexts    the choices that put a call among neighbours
     crossing    calls in which every two choices meet
 """

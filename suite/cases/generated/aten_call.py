@@ -6,7 +6,7 @@ import operator
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -33,19 +33,34 @@ def invoke(name: str, /, **arguments: Any) -> Any:
     return overload(*positional, **arguments)
 
 
+def invoke_in_place(name: str, /, **arguments: Any) -> Any:
+    """Call the overload that writes into its first argument, which is a copy."""
+    first = next(iter(arguments))
+    return invoke(name.replace(".", "_."), **{**arguments, first: arguments[first].clone()})
+
+
 def name_of(call: Call) -> str:
-    """Return the overload of a call that `as_aten_call` gave."""
-    return call.function.args[0]  # type: ignore[attr-defined]
+    """Return the overload of a call that `as_aten_call` gave. It is empty for any other call."""
+    is_aten_call = isinstance(call.function, partial) and call.function.func is invoke
+    return call.function.args[0] if is_aten_call else ""  # type: ignore[attr-defined]
 
 
 def with_overload(call: Call, name: str, arguments: dict[str, Any]) -> Call:
     return replace(call, function=partial(invoke, name), args=(), kwargs=arguments)
 
 
-def as_aten_call(case: Case) -> Call | None:
-    """Return a case that `@cases` declared as a call of one overload. It is None if the case does anything more."""
+def declared_call(case: Case) -> Call | None:
+    """Return the call of a case that `@cases` declared, if it is small enough to vary."""
     source = getattr(case.build, "__self__", None)
     if not isinstance(source, Call) or not source.tensors or max(map(_elements, source.tensors)) > _MOST_ELEMENTS:
+        return None
+    return source
+
+
+def as_aten_call(case: Case) -> Call | None:
+    """Return a case that `@cases` declared as a call of one overload. It is None if the case does anything more."""
+    source = declared_call(case)
+    if source is None:
         return None
     try:
         with _aside():
@@ -100,16 +115,23 @@ class _Recorder(TorchDispatchMode):
 
 @contextlib.contextmanager
 def _aside() -> Iterator[None]:
-    """Around a try of a call. It prints no warning, leaves the random numbers alone, and compiles no convolution."""
+    """Around a try of a call. It prints no warning, leaves the random numbers alone, and compiles no convolution.
+
+    It also keeps to one thread. On a busy machine, threads that wait for each other take a hundred times as long.
+    """
     with (
         warnings.catch_warnings(action="ignore"),
         torch.random.fork_rng(devices=[]),
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
+        contextlib.ExitStack() as afterwards,
     ):
+        afterwards.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
         torch.default_generator.manual_seed(0)
         yield
 
 
+@lru_cache(maxsize=64)  # every context asks it of the same call
 def live_output(call: Call) -> torch.Tensor | None:
     """Return a call's first output, if eager takes the call and gives finite values that are not all zero."""
     try:

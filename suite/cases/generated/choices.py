@@ -9,13 +9,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
 from etsuite.cases import axes
 from etsuite.cases.calls import Call
-from etsuite.cases.declare import show_value
-from etsuite.cases.generated.aten_call import live_output, name_of, overload_named, with_overload
-from etsuite.cases.operands import TensorSpec, layer
+from etsuite.cases.declare import Axis, show_value
+from etsuite.cases.generated.aten_call import invoke_in_place, name_of, overload_named, with_overload
+from etsuite.cases.generated.contexts import CONTEXTS, in_context, is_in_context
+from etsuite.cases.operands import TensorSpec
+from etsuite.cases.values import between, positive
 
 _RANKS = (1, 2, 3, 4, 5)
 _COUNTS = (1, 2, 3, 5, 6, 11)  # of a list of tensors. Backends have kernels for up to five, and split longer ones
@@ -30,23 +31,90 @@ class Choice(NamedTuple):
 
     factor: str
     label: str
-    is_often_declined: bool = False  # then a backend may leave the call to the CPU, and show nothing of its others
+
+    @property
+    def is_often_declined(self) -> bool:
+        """Whether a backend may well leave the call to the CPU, and so show nothing of its other choices."""
+        return self.factor == "dtype" or self.label in _OFTEN_DECLINED
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether it meets every other such choice. The number of calls grows with the square of these."""
+        return self.label not in _MADE_ALONE
+
+
+def _narrowed(label: str, position: int, rank: int) -> Axis:
+    """One tensor of several keeps only its last `rank` dimensions, and is broadcast to the others."""
+
+    def change(call: Call) -> Call | None:
+        if len(call.data) < 2:
+            return None
+        chosen = call.data[position]
+        return call.map(lambda spec: replace(spec, shape=spec.shape[::-1][:rank][::-1]) if spec is chosen else spec)
+
+    return Axis(label, change)
+
+
+def _resized(label: str, count: int, change: Callable[[int], int]) -> Axis:
+    """The last `count` sizes change, in each input that has the shape of the first."""
+
+    def resize(call: Call) -> Call | None:
+        old = call.data[0].shape
+        new = (*old[:-count], *(change(size) if isinstance(size, int) else size for size in old[-count:]))
+        return call.map(lambda spec: replace(spec, shape=new) if spec in call.data and spec.shape == old else spec)
+
+    return Axis(label, resize)
 
 
 # The factors that are the same for every operator.
-_AXES = {
+_PAIRED_AXES = {
     "dtype": [axes.float16, axes.bfloat16, axes.int32, axes.int64, axes.int8, axes.boolean],
+    "index": [axes.int32_index],
     "layout": [axes.channels_last, axes.first_channels_last, axes.all_channels_last],
     "size": [axes.batch1, axes.size1(1), axes.size1(2), axes.dynamic_batch, axes.dynamic_dim(2)],
     "operands": [axes.last_constant, axes.first_constant, axes.weights_as_inputs, axes.as_buffers],
 }
-_AXIS_NAMED = {axis.label: axis for of_factor in _AXES.values() for axis in of_factor}
-_OFTEN_DECLINED = {axis.label for axis in (*_AXES["dtype"], axes.dynamic_batch, axes.dynamic_dim(2))}
-_OFTEN_DECLINED |= {axes.weights_as_inputs.label}
+_OTHER_AXES = {
+    "dtype": [
+        *(axes.int16, axes.uint8, axes.float64),
+        *(axes.mixed(torch.float32, torch.int32), axes.mixed(torch.int32, torch.float32)),
+    ],
+    "layout": [axes.transposed],
+    "size": [
+        *(axes.rank0, _narrowed("last_rank0", -1, 0), _narrowed("last_rank1", -1, 1), _narrowed("first_rank1", 0, 1)),
+        *(_resized("last_size1", 1, lambda _: 1), _resized("one_pixel", 2, lambda _: 1)),
+        *(_resized("one_larger", 2, lambda size: size + 1), _resized("much_wider", 1, lambda size: 8 * size + 3)),
+    ],
+    "operands": [
+        *(axes.last_as("last_weight", "weight"), axes.last_as("last_attribute", "attribute")),
+        *(axes.last_as("last_learnt_buffer", "learnt"), axes.as_learnt_buffers),
+        *(axes.as_attributes, axes.as_unsaved_buffers, axes.transposed_views, axes.offset_views),
+    ],
+    "values": [
+        *(axes.negative, axes.drawn("positive", positive), axes.ties, axes.with_zeros),
+        axes.drawn("far_negative", between(-30, -0.1)),
+        axes.drawn("large", between(-200, 300)),
+        axes.drawn("tiny", between(-0.002, 0.003, ints=(-1, 1))),
+    ],
+}
+_AXES = [(factor, axis) for table in (_PAIRED_AXES, _OTHER_AXES) for factor in table for axis in table[factor]]
+_AXIS_NAMED = {axis.label: axis for _, axis in _AXES}
+_PAIRED_CONTEXTS = {"between_adds", "after_conv", "then_conv", "then_relu", "returned_and_read"}
+_MADE_ALONE = {axis.label for of_factor in _OTHER_AXES.values() for axis in of_factor}
+_MADE_ALONE |= {"last_number", "in_place", *(CONTEXTS.keys() - _PAIRED_CONTEXTS)}
+_OFTEN_DECLINED = {"dynamic_batch", "dynamic_dim2", "weights_as_inputs", "transposed", "in_cond"}
 
 
-def offered(call: Call, relatives: Sequence[Call]) -> list[Choice]:
+def offered(call: Call, relatives: Sequence[Call] = ()) -> list[Choice]:
     """Return the choices for a call, in the order in which they apply. `relatives` are its operator's other calls."""
+    found = _from_schema(call, relatives) if name_of(call) else []
+    found += [Choice(factor, axis.label) for factor, axis in _AXES]
+    found += [Choice("operands", "same_tensor"), Choice("operands", "last_number")]
+    found += [Choice("size", f"broadcast{at}") for at in range(len(call.tensors[:_BROADCAST_OPERANDS]))]
+    return found + [Choice("context", name) for name in ("in_place", *CONTEXTS)]
+
+
+def _from_schema(call: Call, relatives: Sequence[Call]) -> list[Choice]:
     found = [Choice("overload", f"as.{name}") for name in _other_overloads(call)]
     if any(_is_tensor_list(value) for value in call.kwargs.values()):
         found += [Choice("count", f"count{count}") for count in _COUNTS]
@@ -55,11 +123,7 @@ def offered(call: Call, relatives: Sequence[Call]) -> list[Choice]:
         declared = [other.kwargs[argument.name] for other in relatives if argument.name in other.kwargs]
         labels = map(_label_of, _values_for(argument, call.kwargs[argument.name], declared))
         found += [Choice(argument.name, f"{argument.name}={label}") for label in dict.fromkeys(labels) if label]
-    for factor, of_factor in _AXES.items():
-        found += [Choice(factor, axis.label, axis.label in _OFTEN_DECLINED) for axis in of_factor]
-    found.append(Choice("operands", "same_tensor"))
-    found += [Choice("size", f"broadcast{at}") for at in range(len(call.tensors[:_BROADCAST_OPERANDS]))]
-    return found + [Choice("context", name) for name in _CONTEXTS]
+    return found
 
 
 def chosen(call: Call, labels: Iterable[str]) -> Call | None:
@@ -71,34 +135,38 @@ def chosen(call: Call, labels: Iterable[str]) -> Call | None:
 
 
 def _apply(call: Call, label: str) -> Call | None:
-    if not isinstance(call.function, partial) or call.function.func is _in_context:  # a context comes last
+    if is_in_context(call):  # a context comes last
         return None
     name, has_value, value = label.partition("=")
     counted = re.fullmatch(r"(rank|count|broadcast)(\d{1,2})", label)
+    if label in _AXIS_NAMED:
+        return _with_axis(call, _AXIS_NAMED[label])
+    if label in CONTEXTS:
+        return in_context(call, label)
+    if label in _BY_LABEL:
+        return _BY_LABEL[label](call)
     if has_value:
         return _with_argument(call, name, value)
     if counted:
         change = {"rank": _with_rank, "count": _with_count, "broadcast": _with_broadcast}[counted[1]]
         return change(call, int(counted[2]))
-    if label.startswith("as."):
+    if label.startswith("as.") and name_of(call):
         return _as_overload(call, label.removeprefix("as."))
-    if label == "same_tensor":
-        return _with_same_tensor(call)
-    if label in _CONTEXTS:
-        return _with_context(call, label)
-    if label in _AXIS_NAMED and _data(call):
-        with contextlib.suppress(ValueError):  # such as a dynamic size for a constant
-            changed = _AXIS_NAMED[label].change(call)
-            return changed if changed and _forms(changed) != _forms(call) else None
     return None
 
 
+def _with_axis(call: Call, axis: Axis) -> Call | None:
+    if not call.data:
+        return None
+    try:
+        changed = axis.change(call)
+    except ValueError:  # such as a dynamic size for a constant
+        return None
+    return changed if changed and _forms(changed) != _forms(call) else None
+
+
 def _forms(call: Call) -> list[Any]:
-    return [(spec.role, spec.shape, spec.dtype, spec.channels_last) for spec in call.tensors]
-
-
-def _data(call: Call) -> list[TensorSpec]:
-    return [spec for spec in call.tensors if spec.role == "input" and not spec.selects]
+    return [vars(spec) for spec in call.tensors]
 
 
 # Arguments
@@ -220,53 +288,23 @@ def _with_broadcast(call: Call, position: int) -> Call | None:
 
 
 def _with_same_tensor(call: Call) -> Call | None:
-    data = _data(call)
+    data = call.data
     if len(data) < 2 or (data[0].shape, data[0].dtype) != (data[-1].shape, data[-1].dtype):
         return None
     return call.map(lambda spec: data[0] if spec is data[-1] else spec)
 
 
-# Contexts. A backend fuses, lays out and quantizes an operator by its neighbours.
-
-
-def _with_context(call: Call, name: str) -> Call | None:
-    data, output = _data(call), live_output(call)
-    if not data or output is None or not output.is_floating_point() or not data[0].dtype.is_floating_point:
+def _with_last_number(call: Call) -> Call | None:
+    """Pass a Python number in the place of the last of several input tensors."""
+    if len(call.data) < 2:
         return None
-    convolution = None
-    if "conv" in name:
-        shape = data[0].shape if name == "after_conv" else output.shape
-        if len(shape) != 4 or not isinstance(shape[1], int):
-            return None
-        convolution = replace(layer(torch.nn.Conv2d, shape[1], shape[1], 1), dtype=data[0].dtype)
-    function = partial(_in_context, name, call.function)
-    return replace(call, function=function, args=(convolution,)).tagged("chain").about(*_CONTEXTS[name].ops)
+    last = call.data[-1]
+    number = 1.5 if last.dtype.is_floating_point else 2
+    return call.map(lambda spec: number if spec is last else spec)
 
 
-def _in_context(name: str, function: Callable[..., Any], convolution: Any, /, **arguments: Any) -> Any:
-    context, first = _CONTEXTS[name], next(iter(arguments))
-
-    def before(value: Any) -> Any:
-        is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
-        return context.before(value, convolution) if is_float else value
-
-    arguments[first] = pytree.tree_map(before, arguments[first])
-    return context.after(pytree.tree_leaves(function(**arguments))[0], convolution)
+def _in_place(call: Call) -> Call | None:
+    return replace(call, function=partial(invoke_in_place, name_of(call))) if name_of(call) else None
 
 
-class _Context(NamedTuple):
-    """What is done to the first operand and to the first result. Each function also gets a convolution layer."""
-
-    ops: tuple[str, ...]
-    before: Callable[[Any, Any], Any] = lambda x, convolution: x
-    after: Callable[[Any, Any], Any] = lambda y, convolution: y
-
-
-_CONTEXTS = {
-    "between_adds": _Context(("add",), lambda x, _: x + x, lambda y, _: y + y),
-    "after_conv": _Context(("conv2d", "convolution"), before=lambda x, convolution: convolution(x)),
-    "then_conv": _Context(("conv2d", "convolution"), after=lambda y, convolution: convolution(y)),
-    "then_relu": _Context(("relu",), after=lambda y, _: y.relu()),
-    "returned_and_read": _Context(("add",), after=lambda y, _: (y, y + y)),
-    "also_returned_channels_last": _Context((), after=lambda y, _: (y, y.to(memory_format=torch.channels_last))),
-}
+_BY_LABEL = {"same_tensor": _with_same_tensor, "last_number": _with_last_number, "in_place": _in_place}

@@ -3,18 +3,20 @@
 import functools
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from etsuite.cases.calls import Call
 from etsuite.cases.case import GENERATED, Case, split_id
-from etsuite.cases.generated.aten_call import as_aten_call, live_output, name_of
+from etsuite.cases.generated.aten_call import as_aten_call, declared_call, live_output, name_of
 from etsuite.cases.generated.choices import Choice, chosen, offered
 
 Row = tuple[int, ...]  # positions among the choices, in the order in which they apply
 
 _ORDINARY_TAGS = frozenset({"scalar", "constant", "size1", "unbatched"})  # a case with any other has made a choice
+_DTYPE_TAGS = frozenset({"bool", "int32", "int64"})  # some overloads are declared with no other
 _MOST_NAMES = 2  # of one operator, as conv2d and convolution. A case with more is about several
+_RELATIVES = 10  # declared cases that lend their arguments to single choices
 _MAX_STARTS = 8  # declared cases of one operator, each with other operands
 
 
@@ -23,8 +25,12 @@ def call_with_id(case_id: str, declared: Mapping[str, Case]) -> Case | None:
     start_id, labels = split_id(case_id)
     if not labels or start_id not in declared:
         return None
-    call = as_aten_call(declared[start_id])
+    call = _call_of(declared[start_id])
     return _case(declared[start_id], call, labels) if call else None
+
+
+def _call_of(case: Case) -> Call | None:
+    return as_aten_call(case) or declared_call(case)
 
 
 def _case(start: Case, call: Call, labels: Sequence[str]) -> Case | None:
@@ -36,19 +42,33 @@ def _case(start: Case, call: Call, labels: Sequence[str]) -> Case | None:
     return Case(case_id, made.build, ops=ops, tags=made.tags | {GENERATED}, smoke=False)
 
 
-def generated_calls(operator: str, declared: Iterable[Case]) -> Iterator[Case]:
+def generated_calls(
+    operator: str, declared: Iterable[Case], *, pairs: bool = True, without: Container[str] = ()
+) -> Iterator[Case]:
     """Yield calls for the declared cases of one operator.
 
-    The first case of each overload is crossed with every pair of choices. The others, which have other operands, meet
-    each choice once.
+    The first case of each overload meets each choice alone, and then every pair of the paired ones. The others, which
+    have other operands, meet each paired choice once. Without `pairs`, there are only the single choices of the very
+    first. No call starts from a case in `without`.
     """
-    alone = [case for case in declared if len(case.ops) <= _MOST_NAMES]
-    calls = _aten_calls(sorted(alone, key=lambda case: not case.id.startswith(f"{operator}[")))
+    calls = _aten_calls(operator, declared, None if pairs else _RELATIVES)
     overloads: set[str] = set()
-    for start, call in _starts(calls):
-        crossing = _Crossing(start, call, offered(call, list(calls.values())))
-        yield from crossing.singles_together() if name_of(call) in overloads else crossing.pairs()
+    for start, call in _starts(calls)[: _MAX_STARTS if pairs else 1]:
+        is_first = name_of(call) not in overloads
         overloads.add(name_of(call))
+        if start.id in without:
+            continue
+        crossing = _Crossing(start, call, offered(call, list(calls.values())))
+        yield from crossing.singles() if is_first else crossing.singles_together()
+        if is_first and pairs:
+            yield from crossing.pairs()
+
+
+def single_choices(start: Case) -> Iterator[Case]:
+    """Yield a case with each choice alone. If it is no single ATen call, only its operands and neighbours vary."""
+    call = _call_of(start)
+    if call and "state" not in start.tags:  # trying a call would move the state
+        yield from _Crossing(start, call, offered(call)).singles()
 
 
 def random_call(declared: Sequence[Case], number: int) -> Case:
@@ -59,7 +79,7 @@ def random_call(declared: Sequence[Case], number: int) -> Case:
         call = as_aten_call(start) if start.tags <= _ORDINARY_TAGS else None
         if call is None:
             continue
-        choices = offered(call, [])
+        choices = offered(call)
         for _ in range(len(choices)):
             row = sorted(chooser.sample(range(len(choices)), chooser.randint(2, 3)))
             case = _Crossing(start, call, choices).case(tuple(row))
@@ -67,8 +87,11 @@ def random_call(declared: Sequence[Case], number: int) -> Case:
                 return case
 
 
-def _aten_calls(declared: Iterable[Case]) -> dict[Case, Call]:
-    calls = {case: as_aten_call(case) for case in declared if case.tags <= _ORDINARY_TAGS}
+def _aten_calls(operator: str, declared: Iterable[Case], most: int | None) -> dict[Case, Call]:
+    """Return the cases that are one ATen call, the plainest first."""
+    plain = [case for case in declared if len(case.ops) <= _MOST_NAMES and case.tags <= _ORDINARY_TAGS | _DTYPE_TAGS]
+    plain.sort(key=lambda case: (not case.tags <= _ORDINARY_TAGS, not case.id.startswith(f"{operator}[")))
+    calls = {case: as_aten_call(case) for case in plain[:most]}
     return {case: call for case, call in calls.items() if call}
 
 
@@ -76,13 +99,13 @@ def _starts(calls: Mapping[Case, Call]) -> list[tuple[Case, Call]]:
     """Return the first case with each set of operands. The overloads and the declarations take turns."""
     distinct: dict[Any, tuple[Case, Call]] = {}
     for case, call in calls.items():
-        operands = tuple((spec.role, spec.shape, spec.dtype) for spec in call.tensors)
+        operands = tuple((spec.role, spec.shape) for spec in call.tensors)
         distinct.setdefault((name_of(call), operands), (case, call))
     groups: dict[tuple[str, str], list[tuple[Case, Call]]] = {}
     for case, call in distinct.values():
         groups.setdefault((name_of(call), case.id.partition("[")[0]), []).append((case, call))
     in_turn = itertools.chain.from_iterable(itertools.zip_longest(*groups.values()))
-    return [start for start in in_turn if start][:_MAX_STARTS]
+    return [start for start in in_turn if start]
 
 
 class _Crossing:
@@ -98,19 +121,22 @@ class _Crossing:
         return _case(self._start, self._call, [self._choices[at].label for at in row])
 
     def _alone(self) -> list[int]:
-        """Return the choices that apply by themselves."""
-        return [at for at in range(len(self._choices)) if self.case((at,))]
+        """Return the paired choices that apply by themselves."""
+        return [at for at, choice in enumerate(self._choices) if choice.is_paired and self.case((at,))]
 
     def _declined(self, row: Iterable[int]) -> list[int]:
         return [at for at in row if self._choices[at].is_often_declined]
 
+    def singles(self) -> Iterator[Case]:
+        """Yield a call for each choice alone."""
+        return filter(None, (self.case((at,)) for at in range(len(self._choices))))
+
     def pairs(self) -> Iterator[Case]:
-        """Yield each choice alone, and then calls of up to three in which every two meet.
+        """Yield calls of up to three paired choices, in which every two meet.
 
         A choice that is often declined is never the third, since it would hide what the backend does with the pair.
         """
         alone = self._alone()
-        yield from filter(None, (self.case((at,)) for at in alone))
         # A rank may fit only together with a dimension, and the other way round.
         usable = [at for at, choice in enumerate(self._choices) if at in alone or choice.factor == "rank"]
         pairs = list(itertools.combinations(usable, 2))
@@ -140,7 +166,7 @@ class _Crossing:
         return next((row for row in helpful if self.case(row)), pair)
 
     def singles_together(self) -> Iterator[Case]:
-        """Yield calls in which each choice is made once, two at a time where they fit."""
+        """Yield calls in which each paired choice is made once, two at a time where they fit."""
         left = self._alone()
         while left:
             first = left.pop(0)
