@@ -1,6 +1,7 @@
 """Times etsuite against ExecuTorch's own suite. docs/measurements.md gives the figures.
 
 python benchmarks/speed.py [peer [FLOW...] | first | workers | drift | restart]
+python benchmarks/speed.py against PYTHON [FLOW...]      PYTHON has another version of etsuite
 """
 
 import contextlib
@@ -32,13 +33,13 @@ class Timing:
     largest_gb: float  # the largest single process
 
 
-def measure(args: list[str], cores: int = 1, **env: str) -> Timing:
+def measure(args: list[str], cores: int = 1, python: str = sys.executable, **env: str) -> Timing:
     with tempfile.TemporaryDirectory() as folder:
         stamps = Path(folder, "stamps")
         path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
         imports = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
         env = os.environ | {"STOPWATCH": str(stamps), "PYTHONPATH": imports, "PATH": path, "OMP_NUM_THREADS": "1"} | env
-        command = [sys.executable, "-m", "pytest", "-p", "stopwatch", "-p", "no:cacheprovider", "--noconftest", *args]
+        command = [python, "-m", "pytest", "-p", "stopwatch", "-p", "no:cacheprovider", "--noconftest", *args]
         chosen = sorted(os.sched_getaffinity(0))[:cores]
         started, peak, largest = time.time(), 0, 0
         with open(Path(folder, "log"), "w") as log:
@@ -71,6 +72,15 @@ def peer(*flows: str) -> None:
         pairs = [[average(t.gaps) for t in (theirs, ours)] for average in (statistics.mean, statistics.median)]
         cells = [f"{a:.2f} / {b:.2f} = {a / b:.1f}x" for a, b in (*pairs, (theirs.first, ours.first))]
         print(f"| `{flow}` | {' | '.join(cells)} | {theirs.peak_gb:.2f} / {ours.peak_gb:.2f} |", flush=True)
+
+
+def against(python: str, *flows: str) -> None:
+    for flow in flows or ("xnnpack", "arm_ethos_u55"):
+        args = [str(HERE / "small_cases.py"), "--flow", flow, *OURS]
+        theirs, ours = measure(args, python=python), measure(args)
+        pairs = {"a warm case": [statistics.mean(t.gaps) for t in (theirs, ours)], "start": [theirs.first, ours.first]}
+        cells = [f"{name} {a:.2f} / {b:.2f} s = {a / b:.2f}x" for name, (a, b) in pairs.items()]
+        print(f"{flow}: {'; '.join(cells)}", flush=True)
 
 
 def first(flow: str = "xnnpack") -> None:
@@ -122,6 +132,8 @@ def restart(flow: str = "xnnpack") -> None:
 
 if __name__ == "__main__":
     parts = {function.__name__: function for function in (peer, first, restart, workers, drift)}
+    if sys.argv[1:2] == ["against"] and sys.argv[2:]:
+        sys.exit(against(*sys.argv[2:]))
     if sys.argv[1:] and sys.argv[1] not in parts:
         sys.exit(__doc__)
     for name in sys.argv[1:2] or parts:

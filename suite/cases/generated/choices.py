@@ -1,9 +1,7 @@
 """The choices of a generated call. Each has a label, which is its part of the id and says all that it does."""
 
-import ast
-import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,8 +10,9 @@ import torch
 
 from etsuite.cases import axes
 from etsuite.cases.calls import Call
-from etsuite.cases.declare import Axis, show_value
-from etsuite.cases.generated.aten_call import invoke_in_place, name_of, overload_named, with_overload
+from etsuite.cases.declare import Axis
+from etsuite.cases.generated import arguments
+from etsuite.cases.generated.aten_call import invoke_in_place, name_of, overload_named
 from etsuite.cases.generated.contexts import CONTEXTS, in_context, is_in_context
 from etsuite.cases.operands import TensorSpec
 from etsuite.cases.values import between, positive
@@ -22,8 +21,6 @@ _RANKS = (1, 2, 3, 4, 5)
 _COUNTS = (1, 2, 3, 5, 6, 11)  # of a list of tensors. Backends have kernels for up to five, and split longer ones
 _BROADCAST_OPERANDS = 3  # the first so many tensors of a call
 _NEW_SIZES = (2, 3, 2, 3)  # of the dimensions that a higher rank adds
-_DECLARED_VALUES = 4  # of one argument, from the other cases of its operator
-_DIM_ARGUMENT = re.compile(r"(start_|end_)?dims?\d?|dimension|axis")
 
 
 class Choice(NamedTuple):
@@ -31,16 +28,12 @@ class Choice(NamedTuple):
 
     factor: str
     label: str
+    is_paired: bool = True  # it meets every other such choice. The number of calls grows with the square of these
 
     @property
     def is_often_declined(self) -> bool:
         """Whether a backend may well leave the call to the CPU, and so show nothing of its other choices."""
         return self.factor == "dtype" or self.label in _OFTEN_DECLINED
-
-    @property
-    def is_paired(self) -> bool:
-        """Whether it meets every other such choice. The number of calls grows with the square of these."""
-        return self.label not in _MADE_ALONE
 
 
 def _narrowed(label: str, position: int, rank: int) -> Axis:
@@ -108,21 +101,25 @@ _OFTEN_DECLINED = {"dynamic_batch", "dynamic_dim2", "weights_as_inputs", "transp
 def offered(call: Call, relatives: Sequence[Call] = ()) -> list[Choice]:
     """Return the choices for a call, in the order in which they apply. `relatives` are its operator's other calls."""
     found = _from_schema(call, relatives) if name_of(call) else []
-    found += [Choice(factor, axis.label) for factor, axis in _AXES]
-    found += [Choice("operands", "same_tensor"), Choice("operands", "last_number")]
-    found += [Choice("size", f"broadcast{at}") for at in range(len(call.tensors[:_BROADCAST_OPERANDS]))]
-    return found + [Choice("context", name) for name in ("in_place", *CONTEXTS)]
+    general = [(factor, axis.label) for factor, axis in _AXES]
+    general += [("operands", "same_tensor"), ("operands", "last_number")]
+    general += [("size", f"broadcast{at}") for at in range(len(call.tensors[:_BROADCAST_OPERANDS]))]
+    general += [("context", name) for name in ("in_place", *CONTEXTS)]
+    return found + [Choice(factor, label, label not in _MADE_ALONE) for factor, label in general]
 
 
 def _from_schema(call: Call, relatives: Sequence[Call]) -> list[Choice]:
-    found = [Choice("overload", f"as.{name}") for name in _other_overloads(call)]
+    found = [Choice("overload", f"as.{name}") for name in arguments.other_overloads(call)]
     if any(_is_tensor_list(value) for value in call.kwargs.values()):
         found += [Choice("count", f"count{count}") for count in _COUNTS]
     found += [Choice("rank", f"rank{rank}") for rank in _RANKS]
     for argument in overload_named(name_of(call))._schema.arguments:
-        declared = [other.kwargs[argument.name] for other in relatives if argument.name in other.kwargs]
-        labels = map(_label_of, _values_for(argument, call.kwargs[argument.name], declared))
-        found += [Choice(argument.name, f"{argument.name}={label}") for label in dict.fromkeys(labels) if label]
+        name, value = argument.name, call.kwargs[argument.name]
+        declared = [other.kwargs[name] for other in relatives if name in other.kwargs]
+        usual = list(map(arguments.label_of, arguments.values_for(argument, value, declared)))
+        rarer = map(arguments.label_of, arguments.rarer_values_for(argument, value))
+        labels = filter(None, dict.fromkeys([*usual, *rarer]))
+        found += [Choice(name, f"{name}={label}", label in usual) for label in labels]
     return found
 
 
@@ -146,12 +143,12 @@ def _apply(call: Call, label: str) -> Call | None:
     if label in _BY_LABEL:
         return _BY_LABEL[label](call)
     if has_value:
-        return _with_argument(call, name, value)
+        return arguments.with_argument(call, name, value)
     if counted:
         change = {"rank": _with_rank, "count": _with_count, "broadcast": _with_broadcast}[counted[1]]
         return change(call, int(counted[2]))
     if label.startswith("as.") and name_of(call):
-        return _as_overload(call, label.removeprefix("as."))
+        return arguments.as_overload(call, label.removeprefix("as."))
     return None
 
 
@@ -167,88 +164,6 @@ def _with_axis(call: Call, axis: Axis) -> Call | None:
 
 def _forms(call: Call) -> list[Any]:
     return [vars(spec) for spec in call.tensors]
-
-
-# Arguments
-
-
-def _values_for(argument: Any, value: Any, declared: list[Any]) -> Iterator[Any]:
-    """Yield other values of an argument: from its type, from its spelling, and from the declared cases."""
-    kind = str(argument.real_type)
-    if kind.startswith("Optional"):
-        yield None
-    if "Tensor" in kind and not isinstance(value, int | float):
-        return
-    if argument.has_default_value():
-        yield argument.default_value
-    if "bool" in kind:
-        yield from (True, False)
-    elif _DIM_ARGUMENT.fullmatch(argument.name) and "List" not in kind:
-        yield from (0, 1, 2, 3, -1, -2, -3)
-    elif _DIM_ARGUMENT.fullmatch(argument.name):
-        yield from ([0], [1], [-1], [-2], [1, 2], [-1, -2], [0, -1])
-        yield [dim - len(value) for dim in value or ()]  # the same order, counted from the end
-    elif isinstance(value, list | tuple) and len(value) > 1:
-        yield [value[0]]  # which stands for all dimensions
-        yield list(reversed(value))
-    elif isinstance(value, float) or (isinstance(value, int) and "number" in kind):
-        yield from (-value, 0.0, 2, 0.5)
-    elif isinstance(value, int):
-        yield from (-value, value + 1)
-    labels = [label for label in dict.fromkeys(map(_label_of, declared)) if label]
-    yield from map(_read_value, labels[:_DECLARED_VALUES])
-
-
-def _label_of(value: Any) -> str:
-    """Return a value's label, or nothing if the value could not be read back from it."""
-    with contextlib.suppress(ValueError):
-        label = show_value("", value)
-        if "+" not in label and _read_value(label) == (list(value) if isinstance(value, tuple) else value):
-            return label
-    return ""
-
-
-def _read_value(label: str) -> Any:
-    if label == "empty":
-        return []
-    if re.fullmatch(r"[-\d.]+x([-\d.]+x?)*", label):
-        return [_read_value(item) for item in label.split("x") if item]
-    if isinstance(vars(torch).get(label), torch.dtype):
-        return getattr(torch, label)
-    with contextlib.suppress(ValueError, SyntaxError):
-        return ast.literal_eval(label)
-    return label
-
-
-def _with_argument(call: Call, name: str, label: str) -> Call | None:
-    if name not in call.kwargs or _label_of(call.kwargs[name]) == label:
-        return None
-    return replace(call, kwargs={**call.kwargs, name: _read_value(label)})
-
-
-def _other_overloads(call: Call) -> list[str]:
-    packet, _, own = name_of(call).partition(".")
-    return [name for name in sorted(overload_named(packet).overloads()) if name != own and _as_overload(call, name)]
-
-
-def _as_overload(call: Call, name: str) -> Call | None:
-    """Spell a call with another overload of its operator. Arguments of the same name keep their values."""
-    packet, _, own = name_of(call).partition(".")
-    if name == own or name not in overload_named(packet).overloads():
-        return None
-    schema = overload_named(f"{packet}.{name}")._schema
-    gives_tensor = bool(schema.returns) and "Tensor" in str(schema.returns[0].type)
-    if (
-        schema.is_mutable
-        or not gives_tensor
-        or not all(each.name in call.kwargs or each.has_default_value() for each in schema.arguments)
-    ):
-        return None
-    arguments = {each.name: call.kwargs.get(each.name, each.default_value) for each in schema.arguments}
-    return with_overload(call, f"{packet}.{name}", arguments)
-
-
-# Operands
 
 
 def _with_rank(call: Call, rank: int) -> Call | None:

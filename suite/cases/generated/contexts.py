@@ -17,13 +17,17 @@ from etsuite.cases.operands import LayerSpec, TensorSpec, constant, layer, tenso
 class Site(NamedTuple):
     """The call, as a context sees it while the model runs."""
 
-    call: Callable[..., Tensor]  # takes values for the first so many data operands, and returns the first result
+    results: Callable[..., list[Tensor]]  # takes values for the first so many data operands
     inputs: Sequence[Tensor]  # the data operands
     part: Any  # the layer or tensor that the context asked for
 
     @property
     def x(self) -> Tensor:
         return self.inputs[0]
+
+    def call(self, *given: Tensor) -> Tensor:
+        """Return the first result."""
+        return self.results(*given)[0]
 
     def on_each(self, change: Callable[[Tensor], Tensor]) -> Tensor:
         """Return the result for data operands that have each been through `change`."""
@@ -95,6 +99,12 @@ def _also(result: Tensor, other: Callable[[Tensor], Tensor]) -> tuple[Tensor, Te
     return result, other(result)
 
 
+def _across_the_cpu(site: Site) -> Tensor:
+    """Make the call twice, with an operator between that few backends take. So two delegates share its weights."""
+    first = site.call()
+    return site.call(site.x + torch.atan2(first * first, first.abs() + 1).mean())
+
+
 def _in_cond(site: Site) -> Any:
     def result_of(x: Tensor) -> Tensor:
         return site.call(x).clone()  # a branch may not return a view of its operand
@@ -131,6 +141,8 @@ CONTEXTS = {
     "after_slice": Context("slice", lambda site: site.on_each(lambda x: x[..., 1:])),
     "then_slice": Context("slice", lambda site: site.call()[..., 1:]),
     "then_cat": Context("cat", lambda site: torch.cat([site.call(), site.part], -1), _input_like_result),
+    "across_the_cpu": Context("atan2 mul abs mean add", _across_the_cpu),
+    "second_result": Context("", lambda site: site.results()[1]),
     "in_cond": Context("cond", _in_cond, lambda first, result: tensor(4)),
 }
 
@@ -167,9 +179,9 @@ def in_context(call: Call, name: str) -> Call | None:
 def _run(
     name: str, function: Callable[..., Any], inputs: Sequence[Tensor], part: Any, args: Any, kwargs: Mapping[str, Any]
 ) -> Any:
-    def call(*given: Tensor) -> Tensor:
+    def results(*given: Tensor) -> list[Tensor]:
         values = [*given, *inputs[len(given) :]]
         filled_args, filled_kwargs = pytree.tree_map_only(_Hole, lambda hole: values[hole.position], (args, kwargs))
-        return pytree.tree_leaves(function(*filled_args, **filled_kwargs))[0]
+        return pytree.tree_leaves(function(*filled_args, **filled_kwargs))
 
-    return CONTEXTS[name].model(Site(call, inputs, part))
+    return CONTEXTS[name].model(Site(results, inputs, part))
