@@ -151,6 +151,68 @@ def fix_7d35c683e8():
     return model, (torch.randn(1, 2, 4, 4),)
 
 
+def fix_07c8f0f283():
+    return Model(lambda offset, x: x + offset.float(), nn.Buffer(torch.arange(4))), (torch.randn(3, 4),)
+
+
+def fix_08dfe525f1():
+    return nn.AvgPool2d(3, 2, 1, count_include_pad=False), (torch.randn(1, 2, 6, 6),)
+
+
+def fix_1315388c00():
+    return Model(lambda x: x.int()), (torch.linspace(-3, 3, 11),)
+
+
+def fix_14482e59bd():
+    return Model(lambda weight, x: x @ weight, nn.Parameter(torch.randn(4, 5))), (torch.randn(3, 4),)
+
+
+def fix_16a80dec45():
+    return Model(lambda x: x + x), (torch.randn(3, 4).bfloat16(),)
+
+
+def fix_1d35df291a():
+    return Model(lambda scale, x: x * scale, nn.Buffer(torch.tensor(3.0), persistent=False)), (torch.randn(3, 4),)
+
+
+def fix_24bd94e191():
+    return nn.Conv2d(2, 3, 3, stride=2, padding=1), (torch.randn(1, 2, 6, 6),)
+
+
+def fix_0b82089f87():
+    return Model(lambda x, y: torch.cat([x, y], -1)), (torch.randn(2, 3), torch.randn(2, 4))
+
+
+def fix_19392e656a():
+    return nn.Conv1d(2, 3, 3), (torch.randn(1, 2, 9),)
+
+
+def fix_42268fe406():
+    return nn.Conv2d(2, 3, 1), (torch.randn(1, 2, 4, 4),)
+
+
+def fix_4ecfc621a7():
+    def there_and_back(weight, x):
+        return torch.conv_transpose2d(torch.conv2d(x, weight).erf(), weight)
+
+    return Model(there_and_back, nn.Parameter(torch.randn(3, 2, 2, 2))), (torch.randn(1, 2, 4, 4),)
+
+
+def fix_554db00cdf():
+    return nn.Conv2d(2, 3, 1), (torch.randn(1, 2, 4, 5).to(memory_format=torch.channels_last),)
+
+
+def fix_6c56122012():
+    return Model(lambda x: x.mean((-1, -2), keepdim=True)), (torch.randn(2, 3, 4, 4),)
+
+
+def fix_7b375fe7f3():
+    model = Model(lambda conv, x: conv(x), nn.Conv1d(2, 3, 3))
+    model.dynamic_shapes = (({2: torch.export.Dim("length", min=5, max=12)},),)
+    model.example_inputs = (torch.randn(1, 2, 12),)
+    return model, (torch.randn(1, 2, 7),)
+
+
 def backend_of(flow):
     """Import a flow's backend, and return its partitioner and its quantizer, which is None for a float flow."""
     if flow.startswith("xnnpack"):
@@ -179,6 +241,7 @@ def lower(flow, module, inputs):
 
     partitioner, quantizer = backend_of(flow)
     shapes = getattr(module, "dynamic_shapes", None)
+    inputs = getattr(module, "example_inputs", inputs)  # A dynamic model may be exported at another size than it runs.
     exported = torch.export.export(module, inputs, dynamic_shapes=shapes)
     if quantizer:
         prepared = prepare_pt2e(exported.module(check_guards=False), quantizer)
