@@ -24,18 +24,30 @@ SEVERITIES = {  # the most serious first
     "exotic": "Exotic inputs",
     "limit": "The limits of int8",
 }
-# What a fault can take beside its operators. The fuzzer has a way to remove each of them from a graph.
+# What a fault can take beside its operators. `recognise.twins` has a way to remove each of them from a graph.
 TRIGGERS = {
     "neighbour": "another operator before or after",
     "second_reader": "a value that is read twice, or is both read and returned",
     "repeat": "the same operator twice in a row",
     "shared_weight": "a weight that is used twice",
     "state": "a buffer that the model writes",
+    "written_input": "an input that the model writes",
+    "in_place": "an operator that works in place",
+    "unusual_weight": "a weight or a bias that is no trainable parameter",
     "channels_last": "a channels_last tensor",
+    "ambiguous_layout": "a channels_last tensor of one channel or one pixel, which is contiguous too",
+    "transposed": "an input that is neither contiguous nor channels_last",
     "float16": "a float16 tensor",
     "integers": "a tensor of integers",
     "dynamic": "a dynamic shape",
     "batch": "a batch of more than one",
+    "large_mean": "an input whose mean is far larger than its spread",
+    "fractions": "an input that is not all whole numbers",
+    "negative_index": "a negative index",
+    "accumulate": "accumulate=True",
+    "output_padding": "output_padding",
+    "negative_start": "a negative start",
+    "divisor": "divisor_override",
     "alpha": "an alpha or a beta other than 1",
     "ceil_mode": "ceil_mode",
     "dtype": "a dtype argument",
@@ -57,7 +69,9 @@ class Fault(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, dict=True)
     title: str
     severity: str
     flows: Annotated[list[str], msgspec.Meta(min_length=1)]
-    culprit: Culprit | None = None
+    culprit: Culprit | None = None  # where it is caused
+    fix: str = ""  # the change there that was seen to cure it, in words
+    raised: list[str] = []  # the names of the code that raises its error
     suspects: list[str] = []
     cases: list[str] = []
     verdicts: list[str] = []
@@ -89,7 +103,19 @@ class Fault(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, dict=True)
             and (not self.stages or result.stage in self.stages)
             and self.is_on(result.flow)
             and bool(re.search(self.message, result.message))
+            and (not self.raised or not result.raised_in or result.raised_in.name in self.raised)
         )
+
+    @property
+    def can_be_recognised(self) -> bool:
+        """Whether it says enough to claim a case that it does not list. A message alone proves nothing."""
+        return bool(self.pattern or self.tags or (self.message and (self.raised or self.culprit or self.triggers)))
+
+    def has_operators_of(self, result: Result, graph: Graph | None) -> bool:
+        """Return whether a model has its operators. Without a graph, they need not be connected."""
+        if not self.operators:
+            return True
+        return self.operators.is_in(graph) if graph else self.operators.could_be_among(result.operators)
 
     def shows_in(self, result: Result, blamed: Collection[str], graph: Graph | None, takes: Takes | None) -> bool:
         """Return whether a case that it does not list shows it. Without `takes`, no trigger can be shown."""
@@ -103,19 +129,15 @@ class Fault(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, dict=True)
         return bool(tags) or not self.tags
 
     def _fits(self, result: Result, blamed: Collection[str], graph: Graph | None) -> bool:
-        """Compare all that needs no experiment. A message alone proves nothing, since several faults can share one."""
-        if pattern := self.operators:
-            if not (pattern.is_in(graph) if graph else pattern.could_be_among(result.operators)):
-                return False
-        elif not self.tags and not (self.message and self.culprit):
+        """Compare all that needs no twin."""
+        if not self.can_be_recognised or not self.has_operators_of(result, graph):
             return False
-        names = {*self.suspects, *([self.culprit.name] if self.culprit else [])}
+        names = {*self.raised, *self.suspects, *([self.culprit.name] if self.culprit else [])}
         if self.tags or not names.isdisjoint(blamed):
             return True
         if result.verdict in WRONG_NUMBERS:
-            # Where neither has a culprit, the trigger tells.
-            return bool(self.triggers) and not self.culprit and not blamed
-        return bool(self.message and pattern)
+            return bool(self.triggers) and not blamed  # where no culprit was found, the trigger tells
+        return sum(map(bool, (self.message, self.pattern, self.triggers))) >= 2
 
 
 class Catalogue:
@@ -128,30 +150,52 @@ class Catalogue:
         order = list(SEVERITIES)
         return sorted(self._faults.values(), key=lambda fault: (order.index(fault.severity), -fault.graphs))
 
+    def get(self, fault_id: str) -> Fault | None:
+        return self._faults.get(fault_id)
+
+    def candidates(self, result: Result, graph: Graph | None = None) -> list[Fault]:
+        """Return the faults that experiments could show a failure to be."""
+        faults = [fault for faults in self._possible(result) for fault in faults]
+        return [fault for fault in faults if fault.can_be_recognised and fault.has_operators_of(result, graph)]
+
     def recognise(
         self, result: Result, blamed: Collection[str] = (), graph: Graph | None = None, takes: Takes | None = None
     ) -> Fault | None:
         """Return the fault that a failure shows. Within a file, one that lists the case goes first.
 
-        `blamed` has the names of the code that `explain` suspects. `graph` is the model's, where that is at hand.
+        `blamed` has the names of the code that `explain` suspects. `graph` is the shrunken model, if there is one.
         """
-        if result.verdict not in FAILING or not result.conclusive:
-            return None
         names = {*blamed, *([result.culprit.name] if result.culprit else [])}
-        for faults in self._files:
-            possible = [fault for fault in faults if fault.could_give(result)]
+        for possible in self._possible(result):
             for fault in possible:
                 if fault.lists(result.case):
                     return fault
             for fault in possible:
-                if fault.shows_in(result, names, graph, takes):
+                if fault.shows_in(result, names, graph, takes) and (graph or not _has_rival(fault, possible, result)):
                     return fault
         return None
 
     def label(self, result: Result) -> Result:
-        fault = self.recognise(result)
-        result.fault, result.fault_title = (fault.id, fault.title) if fault else ("", "")
+        """Write into a result what is known of its fault. One that has none gets the fault that lists its case."""
+        listing = (fault for faults in self._possible(result) for fault in faults if fault.lists(result.case))
+        fault = self.get(result.fault) or next(listing, None)
+        result.fault, result.fault_title, result.workaround, result.fault_culprit = "", "", "", None
+        if fault:
+            result.fault, result.fault_title = fault.id, fault.title
+            result.workaround, result.fault_culprit = fault.workaround, fault.culprit
         return result
+
+    def _possible(self, result: Result) -> list[list[Fault]]:
+        """Return the faults of each file that can give this verdict and message."""
+        if result.verdict not in FAILING or not result.conclusive:
+            return []
+        return [[fault for fault in faults if fault.could_give(result)] for faults in self._files]
+
+
+def _has_rival(fault: Fault, possible: Sequence[Fault], result: Result) -> bool:
+    """Return whether the whole model has the operators of another fault with this message. Either may be bystanders."""
+    others = (other for other in possible if other is not fault and other.message and other.can_be_recognised)
+    return bool(fault.message) and any(other.has_operators_of(result, None) for other in others)
 
 
 def load_catalogue() -> Catalogue:
@@ -204,6 +248,8 @@ def _fault(table: dict[str, Any]) -> Fault:
         for word in words:
             if word not in allowed:
                 raise BadKey(key, f"{word!r} is no {noun}. Use some of {', '.join(allowed)}.")
+    if fault.fix and not (fault.culprit and fault.culprit.confirmed):
+        raise BadKey("fix", "a fix proves a culprit. Give the `culprit`, with confirmed = true.")
     try:
         re.compile(fault.message)
     except re.error as error:

@@ -19,6 +19,7 @@ from etsuite.reports.catalogue.faults import SEVERITIES, Fault, load_catalogue
 from etsuite.reports.render.attention import alarms, new_and_known
 from etsuite.reports.render.diff import conclusion, headline, main_setup, setup
 from etsuite.reports.render.documents import provenance, write_tables
+from etsuite.reports.render.faults_text import label_of_suspects
 from etsuite.reports.render.layout import distinct
 from etsuite.reports.results.changes import BETTER, KINDS, LOSSES, WORSE
 from etsuite.reports.results.record import COLUMNS, FAILING, VERDICTS, Culprit, Result
@@ -118,7 +119,8 @@ def _data(run: Run, diff: Diff | None) -> dict[str, Any]:
             "changes": _column(map(_changes, judged)),
             "unmet": _column(tuple(r.unmet) for r in results),
             "suiteFault": _column(map(suite_fault_in_words, results)),
-            "culprit": _column((r.culprit for r in results), _culprit),
+            "culprit": _column((None if r.raised_in else r.culprit for r in results), _culprit),
+            "raisedIn": _column((r.raised_in for r in results), _culprit),
             "traceback": _column((r.traceback for r in results), _traceback),
             "tags": _column(tuple(r.tags) for r in results),
             "cpuOps": _column(tuple(r.cpu_ops) for r in results),
@@ -231,8 +233,9 @@ def _each_once(words: Iterable[str]) -> str:
 def _catalogued_facts(fault: Fault) -> list[list[str]]:
     facts = {
         "Severity": SEVERITIES[fault.severity].lower(),
-        "The fault's culprit": _culprit(fault.culprit),
-        "Suspects": ", ".join(fault.suspects),
+        "Caused in": _culprit(fault.culprit),
+        "Proved by this fix": fault.fix,
+        label_of_suspects(fault).capitalize(): "" if fault.fix else ", ".join(fault.suspects),
         "Workaround": fault.workaround,
     }
     return [[name, printable(text)] for name, text in facts.items() if text]

@@ -92,6 +92,8 @@ class Result(msgspec.Struct, kw_only=True):
     culprit: Culprit | None = None
     fault: str = ""  # the id of the catalogued fault that it shows
     fault_title: str = ""
+    fault_culprit: Culprit | None = None  # where that fault is caused, which need not be where it raises
+    workaround: str = ""  # for that fault
     traceback: str = ""  # of an error as Python prints it, or the Python stack at a crash or a timeout
     output: int | None = None  # the position of the output that is wrong
     layer: str = ""  # of a deep model, the first that the backend gets wrong: "layer1.0.conv2 (conv2d, relu)"
@@ -147,6 +149,14 @@ class Result(msgspec.Struct, kw_only=True):
     def conclusive(self) -> bool:
         """Whether this result says anything about the backend. Only such a result is compared with another."""
         return self.verdict != "not_run" and not self.skipped and not self.suite_fault
+
+    @property
+    def raised_in(self) -> Culprit | None:
+        """Its culprit, if that is only the place where an error was raised. The cause may lie elsewhere."""
+        is_named_by_runner = self.at_fault == "backend" and self.stage in ("run", "compare")
+        if self.verdict != "error" or not self.culprit or self.culprit.confirmed or is_named_by_runner:
+            return None
+        return self.culprit
 
     @property
     def left_in_float(self) -> bool:

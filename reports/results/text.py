@@ -144,6 +144,9 @@ def describe(result: Result, traceback: str = "") -> str:
         if column.label:
             note(in_a_sentence(column.label), cell_text(result, column))
     note("fault", result.fault and f"{result.fault_title} (etsuite faults {result.fault})")
+    if result.fault_culprit:
+        note("caused in" if result.fault_culprit.confirmed else "probably caused in", place(result.fault_culprit))
+    note("workaround", result.workaround)
     for sentence in result.unchecked:
         note("not checked", sentence)
     if result.suite_fault:

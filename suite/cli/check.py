@@ -19,6 +19,7 @@ from etsuite.flow.definition import TestFlow
 from etsuite.flow.registry import UsageError, require
 from etsuite.pipeline.job import DEFAULT_STAGES, Job, Listener
 from etsuite.pipeline.shipped.files import flaw_of
+from etsuite.recognise.recogniser import Recogniser
 from etsuite.reports.catalogue.faults import load_catalogue
 from etsuite.reports.results.record import Result
 from etsuite.reports.results.requirements import parse_goal
@@ -79,6 +80,7 @@ def check(
         flows, catalogue = known.select(flow), load_catalogue()
         require(flows)
         pool = stack.enter_context(contextlib.closing(Pool(flows, Settings(stock=stock, timeout=timeout))))
+        recogniser = Recogniser(catalogue, pool)
         pool.supervisor(flows[0], stock)  # it imports the backend while the user's file is imported here
         started = time.monotonic()
         case, stages = find_case(reference or target, draws), DEFAULT_STAGES
@@ -91,7 +93,9 @@ def check(
         for chosen in flows:
             progress = _Progress(chosen, started)
             progress.stage_started("starting")
-            result = catalogue.label(pool.run(Job(case, chosen, seed, stages, require=required), listener=progress))
+            job = Job(case, chosen, seed, stages, require=required)
+            result = pool.run(job, listener=progress)
+            recogniser.name_fault(job, result, progress.will_look_for_fault)
             result.command = shlex.join(["etsuite", "check", target, "--flow", known.spec_of(chosen), *options])
             explain = "" if reference else explain_command(target, known.spec_of(chosen), seed)
             result.explain_command = explain if can_be_explained(result) else ""
@@ -139,6 +143,9 @@ class _Progress(Listener):
     def will_run_again(self, first: Result) -> None:
         self._say(f"{outcome_in_words(first)}: {first_line(first.message)}")
         self._say("running it again, to see whether the failure repeats")
+
+    def will_look_for_fault(self) -> None:
+        self._say("trying parts of the model, to see whether the fault is a known one")
 
     def _say(self, text: str) -> None:
         typer.echo(f"{time.monotonic() - self._started:5.0f} s  {self._flow.name}: {text}", err=True)

@@ -20,9 +20,9 @@ from etsuite.explain.culprit.dump import Dump
 from etsuite.explain.culprit.find import find_culprit
 from etsuite.explain.layers import jobs as layers
 from etsuite.flow.registry import UsageError, require
-from etsuite.fuzz.triggers import Twins
 from etsuite.pipeline.job import Job, Listener
 from etsuite.pipeline.stretches.saved import WRONG_STRETCHES
+from etsuite.recognise.recogniser import Recogniser
 from etsuite.reports.catalogue.faults import load_catalogue
 from etsuite.reports.render import faults_text
 from etsuite.reports.results.record import FAILING, STAGES, Result
@@ -68,10 +68,8 @@ def explain(
         if not result.layer:  # each takes runs of the whole model, and neither says more about a wrong layer
             left = _left_on_cpu(pool, job, result, progress.show)
             ranking = _ranking(pool, job, result, progress.show, target_snr)
-        blamed = [explanation.culprit.name] if explanation.culprit else []
-        fault = catalogue.recognise(result, blamed, takes=Twins(pool, job, result.stage).takes)
+        fault = Recogniser(catalogue, pool).name_fault(job, result, lambda: progress.show("looking for a known fault"))
 
-    result.fault = fault.id if fault else ""
     if as_json:
         print_json(_document(result, msgspec.structs.asdict(explanation), left, ranking))
     else:

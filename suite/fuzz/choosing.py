@@ -13,9 +13,9 @@ from etsuite.fuzz.state import CALLS, State
 from etsuite.graphs.generator import graph_case, network_of
 from etsuite.graphs.ids import GraphId
 from etsuite.operator_facts import short_op
+from etsuite.recognise.places import graph_of
 from etsuite.reports.catalogue.faults import Fault
 from etsuite.reports.catalogue.patterns import Graph, Node, Pattern
-from etsuite.sketch.graph import GETITEM, Step
 
 _CANDIDATES = 2
 _MOST_DRAWS = 12  # for one choice, however much is to be avoided
@@ -36,18 +36,6 @@ class Candidate:
         nodes = self.graph.values()
         pairs = {f"{self.graph[source].operator}>{node.operator}" for node in nodes for source in node.sources}
         return pairs | {node.operator for node in nodes}
-
-
-def graph_of(steps: Sequence[Step]) -> dict[str, Node]:
-    graph: dict[str, Node] = {}
-    made_by: dict[str, str] = {}
-    for step in steps:
-        sources = tuple(dict.fromkeys(made_by[name] for name in step.reads if name in made_by))
-        if step.is_operator:
-            graph[step.name], made_by[step.name] = Node(short_op(step.target), sources), step.name
-        elif step.target == GETITEM and sources:
-            made_by[step.name] = sources[0]
-    return graph
 
 
 class Chooser:

@@ -1,6 +1,5 @@
 """From a failing graph to its cause: one that the run has met, or a new one with a script and a bug report."""
 
-import itertools
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -8,10 +7,10 @@ from pathlib import Path
 from etsuite.cases.case import Case
 from etsuite.explain.explanation import Explanation
 from etsuite.flow.definition import TestFlow
-from etsuite.fuzz.choosing import graph_of
 from etsuite.fuzz.state import Cause, State
-from etsuite.fuzz.triggers import Twins
 from etsuite.pipeline.job import Job
+from etsuite.recognise.places import cut_to_likely_place, graph_of, possible_faults
+from etsuite.recognise.triggers import Twins
 from etsuite.reduce.bug_report import render_report
 from etsuite.reduce.reduction import NotReduced, Reducer
 from etsuite.reduce.search import Search, same_failure
@@ -20,11 +19,10 @@ from etsuite.reports.catalogue.faults import TRIGGERS, Catalogue, Takes
 from etsuite.reports.catalogue.patterns import Graph, Pattern
 from etsuite.reports.results.record import WRONG_NUMBERS, Result
 from etsuite.reports.store.files import replace_file
-from etsuite.sketch.graph import Sketch, names_in
+from etsuite.sketch.graph import Sketch
 
 SEED = 0  # of every graph's inputs, so that its id alone repeats a failure
 _GRAPH_BUDGET, _EXPLAIN_BUDGET, _TENSOR_BUDGET = 150.0, 90.0, 10.0  # seconds
-_SHORTCUTS = 4  # places of known patterns that are tried alone, before the graph is shrunk
 
 
 class Triage:
@@ -47,8 +45,7 @@ class Triage:
         search = self._reducer.start_search(case, SEED, sketch, result)
         if met := self._known_by_message(result):
             return met
-        if not self._cut_to_known(search):
-            search.keep_only(_behind_wrong_output(search))
+        cut_to_likely_place(search, possible_faults(self._catalogue, search), self._patterns_met(result))
         self._say(f"shrinking {case.id}")
         try:
             finished = self._reducer.within(_GRAPH_BUDGET, search.shrink_graph)
@@ -110,17 +107,11 @@ class Triage:
         self._reducer.within(_EXPLAIN_BUDGET, lambda: found.append(self._reducer.explain(case, SEED, search)))
         return found[-1]
 
-    def _cut_to_known(self, search: Search) -> bool:
-        """Most failures are known. If the operators of a known cause fail alone, one small attempt shows that."""
+    def _patterns_met(self, result: Result) -> list[Pattern]:
+        """Return the shrunken graphs of the run that fail alike, the commonest first."""
         with self._lock:
-            alike = [cause for cause in self._state.causes if _fail_alike(cause.result, search.result)]
-            patterns = [pattern for cause in sorted(alike, key=lambda c: -len(c.cases)) for pattern in cause.patterns]
-        faults = [fault for fault in self._catalogue.ranked() if fault.could_give(search.result)]
-        patterns += [fault.operators for fault in faults if fault.operators and (fault.graphs or fault.message)]
-        graph, upstream = graph_of(search.sketch.steps), _behind_wrong_output(search)
-        places = (frozenset(place) for pattern in patterns for place in itertools.islice(pattern.places(graph), 3))
-        likely = [place for place in dict.fromkeys(places) if not upstream.isdisjoint(place)]
-        return any(map(search.keep_only, likely[:_SHORTCUTS]))
+            alike = [cause for cause in self._state.causes if _fail_alike(cause.result, result)]
+            return [pattern for cause in sorted(alike, key=lambda c: -len(c.cases)) for pattern in cause.patterns]
 
     def _add(self, found: Cause) -> tuple[Cause, bool]:
         """Return the run's cause, and whether the run meets it for the first time."""
@@ -207,15 +198,3 @@ def _are_one(first: Cause, second: Cause) -> bool:
 
 def _fail_alike(first: Result, second: Result) -> bool:
     return same_failure(first, second) or same_failure(second, first)
-
-
-def _behind_wrong_output(search: Search) -> set[str]:
-    """The steps that the wrong output depends on. If no output is named, all of them."""
-    sketch, at = search.sketch, search.result.output
-    if search.result.verdict not in WRONG_NUMBERS or at is None or at >= len(sketch.outputs):
-        return {step.name for step in sketch.steps}
-    needed = set(names_in(sketch.outputs[at]))
-    for step in reversed(sketch.steps):
-        if step.name in needed:
-            needed.update(step.reads)
-    return needed

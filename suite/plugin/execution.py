@@ -26,6 +26,7 @@ from etsuite.plugin.messages import Finished, Message, Shared, TestEnded, TestSt
 from etsuite.plugin.old_faults import OldFaults, held_against
 from etsuite.plugin.options import runs_tests
 from etsuite.plugin.patches import unseen_by_workers
+from etsuite.recognise.recogniser import Recogniser
 from etsuite.reports.catalogue.faults import load_catalogue
 from etsuite.reports.results.record import FAILING, Key, Result
 from etsuite.reports.results.text import some
@@ -83,6 +84,11 @@ class Executor:
         self._flows, self._tick = flows, tick
         self._pool = self._start_pool(flows, tick)
         self._catalogue = load_catalogue()  # while the zygote starts
+        # A check of an edit, and a run against the clock, spend no time on the faults that are known already.
+        has_time = not shared.recording and not option.et_minutes
+        self._recogniser = Recogniser(
+            self._catalogue, self._pool if isinstance(self._pool, Pool) and has_time else None
+        )
 
     def _start_pool(self, flows: Sequence[TestFlow], tick: Callable[[], None]) -> Pool | InProcess:
         config, option = self._config, self._config.option
@@ -145,6 +151,8 @@ class Executor:
         artifacts = str(Path(self._shared.folder, "artifacts")) if option.et_keep_artifacts else None
         job = Job(case, slot.flow, option.et_seed, stages, artifacts, require=tuple(option.et_require or ()))
         result, reached = self._run_job(item, job)
+        if not _is_regression(slot, result):
+            self._recogniser.name_fault(job, result)
         if patched:
             result.unchecked = [*result.unchecked, unseen]
         if self._error:
@@ -235,6 +243,11 @@ class Executor:
                 words.append(f"--et-{name.replace('_', '-')}={value}")
         words += [f"--et-require={requirement}" for requirement in option.et_require or ()]
         return shlex.join(words + [flag for flag, is_set in switches.items() if is_set])
+
+
+def _is_regression(slot: Slot, result: Result) -> bool:
+    """Return whether only a change to the backend can have made this failure. No known fault is then behind it."""
+    return not result.expected and bool(result.edits or (slot.built_in and result.baseline))
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.job import Job, Listener
 from etsuite.reports.results.comparison import agree
 from etsuite.reports.results.record import FAILING, Result
+from etsuite.workers.launching import Kind, fork_spare
 from etsuite.workers.old_text import OldText
 from etsuite.workers.supervisor import Imports, Supervisor
 
@@ -34,7 +35,7 @@ class Settings:
 
 class Pool:
     def __init__(self, flows: Sequence[TestFlow], settings: Settings, tick: Callable[[], None] = lambda: None) -> None:
-        self._settings, self._tick, self._flows = settings, tick, flows
+        self.settings, self._tick, self._flows = settings, tick, flows
         self._supervisors: dict[tuple[object, ...], Supervisor] = {}  # least recently used first
         self._envs: dict[object, tuple[tuple[str, str], ...]] = {}
         self.shortcuts: set[str] = set()
@@ -47,19 +48,25 @@ class Pool:
         if not (supervisor := self._supervisors.pop(key, None)):
             if len(self._supervisors) >= _MAX_ZYGOTES:
                 self._supervisors.pop(next(iter(self._supervisors))).close()
-            kin = [other for other in self._flows if other.backend == flow.backend and self._env_of(other) == env]
+            kin = self.kin(flow)
             traced = None
-            if self._settings.traced is not None and stock == self._settings.stock:  # a second run needs no trace
-                traced = {path: name for other in kin for path, name in self._settings.traced[other.name].items()}
+            if self.settings.traced is not None and stock == self.settings.stock:  # a second run needs no trace
+                traced = {path: name for other in kin for path, name in self.settings.traced[other.name].items()}
             supervisor = Supervisor(
-                kin or [flow],
+                kin,
                 dict(env),
                 stock,
                 self._tick,
-                Imports(traced, self._settings.records, self._settings.old_text),
+                Imports(traced, self.settings.records, self.settings.old_text),
             )
         self._supervisors[key] = supervisor
         return supervisor
+
+    def kin(self, flow: TestFlow) -> list[TestFlow]:
+        """Return the flows that share a zygote with this one."""
+        env = self._env_of(flow)
+        kin = [other for other in self._flows if other.backend == flow.backend and self._env_of(other) == env]
+        return kin or [flow]
 
     def _env_of(self, flow: TestFlow) -> tuple[tuple[str, str], ...]:
         if flow.env not in self._envs:
@@ -75,13 +82,13 @@ class Pool:
         allowance: float = 0.0,
         listener: Listener | None = None,
     ) -> Result:
-        supervisor = self.supervisor(job.flow, self._settings.stock if stock is None else stock)
+        supervisor = self.supervisor(job.flow, self.settings.stock if stock is None else stock)
         if fresh:
             supervisor.retire_worker()
-        job = dataclasses.replace(job, timeout=self._settings.timeout)
-        result = supervisor.run(job, allowance, self._settings.memory, listener)
+        job = dataclasses.replace(job, timeout=job.timeout or self.settings.timeout)
+        result = supervisor.run(job, allowance, self.settings.memory, listener)
         if result.verdict == "timeout":
-            result.message += f". If it is slow and does not hang, raise the limit with {self._settings.timeout_flag}"
+            result.message += f". If it is slow and does not hang, raise the limit with {self.settings.timeout_flag}"
         self.shortcuts.update(supervisor.shortcuts)
         self.warnings.update(supervisor.warnings)
         return result
@@ -94,13 +101,13 @@ class Pool:
     ) -> Result:
         """The listener hears from each of the runs."""
         first = apply_baseline(apply_known_failures(job.flow, self.run_once(job, listener=listener)))
-        if not first.is_in_doubt or not self._settings.rerun:
+        if not first.is_in_doubt or not self.settings.rerun:
             return first
         if listener:
             listener.will_run_again(first)
-        drops_shortcuts = self._settings.reruns_stock and not self._settings.stock
+        drops_shortcuts = self.settings.reruns_stock and not self.settings.stock
         allowance = _STOCK_ALLOWANCE if drops_shortcuts and first.verdict != "timeout" else 0.0
-        stock = drops_shortcuts or self._settings.stock
+        stock = drops_shortcuts or self.settings.stock
         second = self.run_once(job, stock=stock, fresh=True, allowance=allowance, listener=listener)
         if agree(first, second):
             return first
@@ -119,6 +126,12 @@ class Pool:
     def close(self) -> None:
         while self._supervisors:
             self._supervisors.popitem()[1].close()
+
+
+def forked_pool(kin: Sequence[TestFlow], stock: bool) -> Pool:
+    """Return a pool for use inside a worker of these flows. Its zygote is a fork of that worker, so it starts warm."""
+    fork_spare(Kind(kin[0].env(), stock, any(flow.quantize for flow in kin)))
+    return Pool([dataclasses.replace(flow, preload=None) for flow in kin], Settings(stock=stock, rerun=False))
 
 
 def apply_known_failures(flow: TestFlow, result: Result) -> Result:

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from etsuite.flow.registry import UsageError
-from etsuite.fuzz.choosing import graph_of
 from etsuite.graphs.generator import graph_case, network_of
 from etsuite.graphs.ids import GraphId
+from etsuite.recognise.places import graph_of
 
 
 def test_released_ids_keep_their_networks():

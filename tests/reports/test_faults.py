@@ -1,4 +1,6 @@
 import json
+import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -59,7 +61,8 @@ def test_a_message_alone_or_operators_alone_name_no_fault(catalogue, result):
 
 def test_a_catalogued_failure_is_grouped_by_its_fault_and_still_fails_the_run(catalogue, result, store):
     places = [Culprit(name, "npu/pad.py", 1, False) for name in "AB"]
-    run = store([catalogue.label(result(f"pad[{p.name}]", "error", message="no such mode", culprit=p)) for p in places])
+    failures = [result(f"pad[{p.name}]", "error", message="no such mode", culprit=p, fault="npu-pad") for p in places]
+    run = store(list(map(catalogue.label, failures)))
     (cause,), known = new_and_known(run)
     assert (cause.sentence, known) == ("Padding raises (known as npu-pad).", [])
 
@@ -78,6 +81,42 @@ def test_a_fault_with_a_trigger_claims_nothing_until_that_is_shown(result):
     failure = result("pad[a]", "error", message="no")
     found = [Catalogue([fault]).recognise(failure, takes=takes) for takes in (None, "dtype".__eq__, "state".__eq__)]
     assert found == [None, None, fault]
+
+
+def test_an_error_that_other_code_raises_is_another_fault(result):
+    fault = Fault(id="x", title="", severity="fails", flows=["*"], message="no", raised=["Fuse"], cases=["pad[a]"])
+    failures = [
+        result("pad[a]", "error", message="no", culprit=Culprit(name, "a.py", 1, False)) for name in ("Fuse", "B")
+    ]
+    assert list(map(Catalogue([fault]).recognise, failures)) == [fault, None]
+
+
+def test_of_two_faults_with_one_message_only_a_shrunken_graph_picks_one(result):
+    pad, relu = (
+        Fault(id=op, title="", severity="fails", flows=["*"], message="no", pattern=op) for op in ("pad", "relu")
+    )
+    catalogue, failure = Catalogue([pad, relu]), result("mine", "error", message="no", about=["pad", "relu"])
+    assert [catalogue.recognise(failure, graph=graph) for graph in (None, {"a": Node("relu", ())})] == [None, relu]
+
+
+def test_labelling_a_stored_result_keeps_what_its_experiments_showed(catalogue, result):
+    shown, refuted = result("mine", "mismatch", fault="npu-relu"), result("pad[a]", "error", message="no such mode")
+    gone = result("mine", "mismatch", fault="npu-deleted", fault_title="Gone")
+    titles = [catalogue.label(stored).fault_title for stored in (shown, refuted, gone)]
+    assert titles == ["The ReLU before a cat is dropped", "", ""]
+
+
+def test_where_an_error_is_raised_is_told_from_where_it_is_caused():
+    text = faults_text.details(load_catalogue().get("xnnpack-slice-before-zero"))
+    assert re.search(r"caused in: SliceCopyVisitor, .*\n  proved by this fix: .*\n  raised in: _run_flatc\n", text)
+
+
+def test_each_proved_culprit_is_in_a_file_that_its_fix_edits():
+    fixes = {fix["fault"]: fix for fix in tomllib.loads((PROJECT / "benchmarks/fixes.toml").read_text())["fix"]}
+    proved = {fault.id: fault.culprit.file for fault in load_catalogue().ranked() if fault.fix}
+    assert proved.keys() == fixes.keys()
+    for fault, file in proved.items():
+        assert file in [edit["file"] for edit in fixes[fixes[fault].get("same_as", fault)]["edits"]], fault
 
 
 def test_an_operator_of_another_namespace_can_be_in_a_pattern():
@@ -99,6 +138,7 @@ def test_a_pattern_needs_its_operators_connected():
         ('"pad"', '"@pads"', ":8: '@pads' is no operator"),
         ('"pad"', '"liner"', r":8: 'liner' is no operator. Did you mean linear\?"),
         ('pattern = "pad"', 'stages = ["lowering"]', ":8: 'lowering' is no stage"),
+        ('pattern = "pad"', 'fix = "Pad first."', ":8: a fix proves a culprit"),
         ('pattern = "pad"', 'triggers = ["shared"]', ":8: 'shared' is no trigger"),
     ],
 )
@@ -111,7 +151,7 @@ def test_a_mistake_is_named_with_its_line(tmp_path, old, new, message):
 def test_a_kernel_is_named_without_a_file():
     kernel = Culprit("the CPU kernel of flip", "", 0, True)  # as `explain --json` gives it
     fault = Fault(id="flip", title="flip is wrong", severity="wrong", flows=["portable"], culprit=kernel)
-    assert faults_text.details(fault).endswith("culprit: the CPU kernel of flip")
+    assert faults_text.details(fault).endswith("caused in: the CPU kernel of flip")
     assert "| the CPU kernel of flip ✓ |" in faults_text.page([fault])
 
 
@@ -125,7 +165,7 @@ def test_every_recorded_failure_names_a_fault_that_lists_it():
 
     def is_listed(entry, case):
         fault = faults.get(entry.reason.partition(":")[0])
-        return fault and fault.is_on(entry.flow) and fault.lists(case)
+        return fault and fault.is_on(entry.flow) and fault.lists(case) and entry.reason.endswith(fault.title)
 
     failures = [
         (entry, case)

@@ -303,7 +303,7 @@ class TestThePageThatARunWrites:
         ranks = [rank for text in texts for rank, words in enumerate(SEVERITIES.values()) if words.lower() in text]
         assert len(ranks) == len(texts)
         assert ranks == sorted(ranks) != sorted(ranks, reverse=True)
-        expect(known.filter(has_text="xnnpack-addmm-alpha")).to_contain_text(re.compile("culprit: .*Workaround: "))
+        expect(known.filter(has_text="xnnpack-addmm-alpha")).to_contain_text(re.compile("Caused in: .*Workaround: "))
 
     def test_an_operator_that_was_taken_in_part_is_not_said_to_run_on_the_cpu(self, own_page, real_run):
         own_page.goto(
@@ -329,7 +329,7 @@ class TestThePageThatARunWrites:
 
     def test_a_place_that_raised_is_called_unconfirmed(self, own_page):
         self.open_case(own_page, "xnnpack", "transposed_input[linear]")
-        expect(own_page.locator("dt:text-is('Culprit') + dd")).to_contain_text(re.compile(r"runtime/.*\(unconfirmed"))
+        expect(own_page.locator("dt:text-is('Raised in') + dd")).to_contain_text(re.compile(r"runtime/.*\(unconfirmed"))
 
     def test_back_returns_to_the_view_before_a_search(self, own_page):
         own_page.get_by_role("link", name="Cases", exact=True).click()

@@ -99,6 +99,7 @@ function details(row) {
     ["Whose fault", cause?.fault],
     ["etsuite's fault", value("suiteFault", row)],
     ["Culprit", value("culprit", row)],
+    ["Raised in", value("raisedIn", row)],
     ["Traceback", block("traceback")],
     ...data.labelled.map(([label, name]) => [label, value(name, row)]),
     ["Baseline", value("baseline", row) || (value("status", row) === "new" && "none: this case is outside what is recorded, so its fault may be old")],

@@ -59,7 +59,7 @@ function rowTest(name, accept) {
 }
 
 // All the text that a case's line or its details show.
-const SEARCHED = ["case", "flow", "verdict", "stage", "evidence", "about", "tags", "message", "culprit", "unchecked",
+const SEARCHED = ["case", "flow", "verdict", "stage", "evidence", "about", "tags", "message", "culprit", "raisedIn", "unchecked",
   "fault", "worst", "traceback", "log", "cpuOps", "eagerOps", "losses", "changes", "unmet", "suiteFault", "runner",
   ...data.labelled.map(([, name]) => name)];
 const lowerCase = new Map();

@@ -17,6 +17,8 @@ from etsuite.operator_facts import short_op
 from etsuite.sketch.graph import Constant, Ref, Sketch, Step, Values, is_channels_last, laid_out, names_in
 
 _USUAL_EPS, _OTHER_EPS = 1e-5, 2e-5
+_LARGE_MEAN = 10  # times the standard deviation
+_OF_TENSORS = ("channels_last", "float16", "integers", "batch", "large_mean", "fractions", "negative_index")
 
 
 def twin_of(sketch: Sketch, trigger: str) -> Sketch | None:
@@ -25,6 +27,13 @@ def twin_of(sketch: Sketch, trigger: str) -> Sketch | None:
     if twin is None or not twin.is_valid():
         return None
     return twin
+
+
+def has_trigger(sketch: Sketch, trigger: str) -> bool:
+    """Return whether the graph has the trigger, or a part that is cut out of it could. Nothing is lowered for this."""
+    if trigger in _OF_TENSORS:  # any value may become the input of a part
+        sketch = Sketch((), (), sketch.constants, sketch.trace.samples)
+    return _REMOVERS[trigger](sketch) is not None
 
 
 # How operators are connected
@@ -103,10 +112,22 @@ def _with_refs(sketch: Sketch, change: Callable[[Step, Ref], Ref]) -> tuple[Step
 
 
 def _without_state(sketch: Sketch) -> Sketch | None:
+    return _without_writes(sketch, lambda written: written in sketch.trace.state)
+
+
+def _without_written_inputs(sketch: Sketch) -> Sketch | None:
+    return _without_writes(sketch, lambda written: written in sketch.samples[0])
+
+
+def _without_any_writes(sketch: Sketch) -> Sketch | None:
+    return _without_writes(sketch, lambda written: True)
+
+
+def _without_writes(sketch: Sketch, is_chosen: Callable[[str], bool]) -> Sketch | None:
+    """Make operators return a new tensor, where they wrote into one with a chosen name."""
     steps = []
     for step in sketch.steps:
-        writes_state = step.is_operator and step.reads[:1] and step.reads[0] in sketch.trace.state
-        if writes_state:
+        if step.is_operator and step.reads and is_chosen(step.reads[0]):
             step = replace(step, target=step.target.replace("_.", "."))
         steps.append(step)
     if tuple(steps) == sketch.steps:
@@ -121,6 +142,13 @@ def _without_channels_last(sketch: Sketch) -> Sketch | None:
     if not any(map(is_channels_last, sketch.tensors.values())):
         return None
     return sketch.map_tensors(lambda _, tensor: laid_out(tensor, False))
+
+
+def _without_ambiguous_layouts(sketch: Sketch) -> Sketch | None:
+    values = [*sketch.tensors.values(), *sketch.trace.samples[0].values()]
+    if not any(torch.is_tensor(value) and is_channels_last(value) and value.is_contiguous() for value in values):
+        return None
+    return _without_channels_last(sketch)
 
 
 def _in_float32(is_chosen: Callable[[torch.Tensor], bool], sketch: Sketch) -> Sketch | None:
@@ -140,6 +168,40 @@ def _with_batch_of_one(sketch: Sketch) -> Sketch | None:
     if not batched:
         return None
     return sketch.map_tensors(lambda name, tensor: tensor[:1].clone() if name in batched else tensor)
+
+
+def _with_inputs(change: Callable[[torch.Tensor], torch.Tensor], sketch: Sketch) -> Sketch | None:
+    """Change the values of the float inputs."""
+    first = sketch.samples[0]
+    floats = {name for name, value in first.items() if torch.is_tensor(value) and value.is_floating_point()}
+    if all(torch.equal(change(first[name]), first[name]) for name in floats):
+        return None
+    return sketch.map_tensors(lambda name, tensor: change(tensor) if name in floats else tensor)
+
+
+def _centred(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.numel() > 1 and tensor.mean().abs() > _LARGE_MEAN * tensor.std():
+        return tensor - tensor.mean()
+    return tensor
+
+
+def _without_negative_indices(sketch: Sketch) -> Sketch | None:
+    def is_negative(tensor: torch.Tensor) -> bool:
+        return tensor.dtype in (torch.int32, torch.int64) and bool((tensor < 0).any())
+
+    if not any(map(is_negative, sketch.tensors.values())):
+        return None
+    # -1 becomes 0, and -n becomes n - 1. So every index stays in range.
+    return sketch.map_tensors(lambda _, tensor: tensor.where(tensor >= 0, ~tensor) if is_negative(tensor) else tensor)
+
+
+def _with_strides_in_order(sketch: Sketch) -> Sketch | None:
+    def is_transposed(tensor: torch.Tensor) -> bool:
+        return not tensor.is_contiguous() and not is_channels_last(tensor)
+
+    if not any(map(is_transposed, sketch.tensors.values())):
+        return None
+    return sketch.map_tensors(lambda _, tensor: tensor.contiguous() if is_transposed(tensor) else tensor)
 
 
 # The arguments of operators
@@ -198,11 +260,27 @@ def _plain_bias(step: Step, arguments: dict[str, Any], values: Values) -> dict[s
     return {key: bias.expand_as(result).reshape(-1, result.shape[-1])[0]}
 
 
+def _with_weights_as_parameters(sketch: Sketch) -> Sketch | None:
+    def as_parameters(step: Step, arguments: dict[str, Any], values: Values) -> dict[str, Any]:
+        names = {key: arguments[key].name for key in ("weight", "bias") if isinstance(arguments.get(key), Ref)}
+        parameters = {name for name, constant in sketch.constants.items() if constant.kind == "parameter"}
+        return {key: values[name] for key, name in names.items() if name not in parameters}
+
+    return _with_arguments(as_parameters, sketch)
+
+
 def _one_group(step: Step, arguments: dict[str, Any], values: Values) -> dict[str, Any]:
     if arguments.get("groups", 1) == 1:
         return {}
     weight = values[arguments["weight"].name]
     return {"groups": 1, "weight": weight.repeat_interleave(arguments["groups"], dim=1)}
+
+
+def _start_at_zero(step: Step, arguments: dict[str, Any], values: Values) -> dict[str, Any]:
+    start = arguments.get("start")
+    if not isinstance(start, int) or start >= 0:
+        return {}
+    return {"start": 0}
 
 
 def _whole_scales(step: Step, arguments: dict[str, Any], values: Values) -> dict[str, Any]:
@@ -224,11 +302,23 @@ _REMOVERS: dict[str, Callable[[Sketch], Sketch | None]] = {
     "repeat": _without_repeats,
     "shared_weight": _without_shared_weights,
     "state": _without_state,
+    "written_input": _without_written_inputs,
+    "in_place": _without_any_writes,
+    "unusual_weight": _with_weights_as_parameters,
     "channels_last": _without_channels_last,
+    "ambiguous_layout": _without_ambiguous_layouts,
+    "transposed": _with_strides_in_order,
     "float16": partial(_in_float32, lambda tensor: tensor.dtype == torch.float16),
     "integers": partial(_in_float32, lambda tensor: not tensor.is_floating_point() and tensor.dtype != torch.bool),
     "dynamic": _with_one_shape,
     "batch": _with_batch_of_one,
+    "large_mean": partial(_with_inputs, _centred),
+    "fractions": partial(_with_inputs, torch.trunc),
+    "negative_index": _without_negative_indices,
+    "accumulate": partial(_with_arguments, _reset(accumulate=False)),
+    "output_padding": partial(_with_arguments, _reset(output_padding=0)),
+    "negative_start": partial(_with_arguments, _start_at_zero),
+    "divisor": partial(_with_arguments, _reset(divisor_override=None)),
     "alpha": partial(_with_arguments, _reset(alpha=1, beta=1)),
     "ceil_mode": partial(_with_arguments, _reset(ceil_mode=False)),
     "dtype": partial(_with_arguments, _reset(dtype=None)),
