@@ -91,7 +91,7 @@ def slipped(registry):
     "model",
     [
         Model(lambda y: y, nn.Linear(6, 4, bias=False), nn.Hardtanh(-0.1, 0.1), nn.ReLU()),
-        Model(lambda y: (y.softmax(-1), F.linear(y, torch.eye(4), torch.ones(4))), nn.Conv2d(3, 5, 3)),
+        Model(lambda y: y, nn.Conv2d(3, 5, 3), nn.Softmax(-1), nn.Linear(4, 4)),
     ],
     ids=["same_pass_and_operators", "beside_the_known_fault"],
 )
