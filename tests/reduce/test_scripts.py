@@ -29,6 +29,7 @@ MORE_FAULTS = [
     ("decompose_batch_norm", "remainder[int32]", "class DecomposeBatchNorm"),
     ("arm_tosa_fp", "module_kind[already_quantized]", "quantized_decomposed"),
     ("arm_ethos_u55", "conv2d_then[relu_cat]", "--arena-cache-size"),
+    ("arm_ethos_u85", "cosine_similarity[6x7]", "class U85WeightOrder"),
     ("arm_vgf_fp", "two_moves[select-flatten]", "VgfCompileSpec"),
     ("openvino_int8", "mul[broadcast-channels_last]", "fold_quantize=False"),
 ]

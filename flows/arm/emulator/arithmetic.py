@@ -188,10 +188,6 @@ def _null_pool(kernel: Kernel) -> np.ndarray:
     return np.zeros(kernel.shape, np.int64)
 
 
-def _argmax(axis: int) -> Callable[..., np.ndarray]:
-    return lambda kernel, values: values.argmax(axis, keepdims=True)
-
-
 def _neighbours(sampling: Sampling, outputs: int, inputs: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the input before each output and the one after it, and how far past the first that output lies."""
     before, fraction = np.divmod(sampling.offset + sampling.step * np.arange(outputs), sampling.unit)
@@ -218,13 +214,9 @@ def _nearest_resize(kernel: Kernel, values: np.ndarray) -> np.ndarray:
     return values
 
 
-def _plain(function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
-    return lambda kernel, *operands: function(*operands)
-
-
-def _comparison(function: np.ufunc) -> Callable[..., np.ndarray]:
+def _truth(is_true: np.ndarray) -> np.ndarray:
     """True has all its bits set."""
-    return lambda kernel, first, second: -function(first, second).astype(np.int64)
+    return -is_true.astype(np.int64)
 
 
 def _leaky_relu(kernel: Kernel, above_zero: np.ndarray, below_zero: np.ndarray) -> np.ndarray:
@@ -279,29 +271,29 @@ OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
     "average pool": _average_pool,
     "channel sum": _channel_sum,
     "null pool": _null_pool,
-    "argmax over rows": _argmax(0),
-    "argmax over columns": _argmax(1),
+    "argmax over rows": lambda kernel, values: values.argmax(0, keepdims=True),
+    "argmax over columns": lambda kernel, values: values.argmax(1, keepdims=True),
     "bilinear resize": _bilinear_resize,
     "nearest resize": _nearest_resize,
-    "multiply": _plain(np.multiply),
-    "add": _plain(np.add),
-    "subtract": _plain(np.subtract),
+    "multiply": lambda kernel, first, second: first * second,
+    "add": lambda kernel, first, second: first + second,
+    "subtract": lambda kernel, first, second: first - second,
     "divide": _divide,
-    "minimum": _plain(np.minimum),
-    "maximum": _plain(np.maximum),
+    "minimum": lambda kernel, first, second: np.minimum(first, second),
+    "maximum": lambda kernel, first, second: np.maximum(first, second),
     "leaky relu": _leaky_relu,
-    "absolute value": _plain(np.abs),
+    "absolute value": lambda kernel, values: np.abs(values),
     "count leading zeros": _count_leading_zeros,
     "shift right": _shift_right,
     "logical shift right": _logical_shift_right,
     "shift left": _shift_left,
-    "equal": _comparison(np.equal),
-    "not equal": _comparison(np.not_equal),
-    "greater or equal": _comparison(np.greater_equal),
-    "greater": _comparison(np.greater),
-    "and": _plain(np.bitwise_and),
-    "or": _plain(np.bitwise_or),
-    "xor": _plain(np.bitwise_xor),
-    "not": _plain(np.invert),
-    "and not": _plain(lambda first, second: first & ~second),
+    "equal": lambda kernel, first, second: _truth(first == second),
+    "not equal": lambda kernel, first, second: _truth(first != second),
+    "greater or equal": lambda kernel, first, second: _truth(first >= second),
+    "greater": lambda kernel, first, second: _truth(first > second),
+    "and": lambda kernel, first, second: first & second,
+    "or": lambda kernel, first, second: first | second,
+    "xor": lambda kernel, first, second: first ^ second,
+    "not": lambda kernel, values: ~values,
+    "and not": lambda kernel, first, second: first & ~second,
 }

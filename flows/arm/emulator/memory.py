@@ -14,7 +14,7 @@ TABLES = 8  # the on-chip memory that holds lookup tables. A stream can name onl
 TABLES_SIZE = 2048
 # The U85 can leave a result on the chip for the next operation. Each place for that is modelled as a region.
 ACCUMULATORS = 9
-CHAIN_BUFFERS = range(10, 13)
+CHAIN_BUFFERS = (10, 11, 12)
 BRICK = 16  # channels that lie together in the NHCWB16 format
 _REGION_NAMES = {
     WEIGHTS: "the weights",
