@@ -15,6 +15,8 @@ from etsuite.flows.arm.emulator.compression import unpack_fast
 from etsuite.flows.arm.emulator.errors import BadBlob, IllegalProgram, NotModelled
 from etsuite.flows.arm.emulator.memory import SCRATCH, WEIGHTS
 from etsuite.flows.arm.emulator.npu import Npu
+from etsuite.flows.arm.emulator.operations import U85WeightOrder
+from etsuite.flows.arm.emulator.u85_weights import read_weights
 
 CODES = {name: code for code, name in u85_commands.REGISTERS.items()}
 STARTS = {kind: (code, number) for code, kinds in u85_commands.KINDS.items() for number, kind in kinds.items()}
@@ -233,6 +235,19 @@ def test_the_fast_decoder_reads_bytes_or_indices_into_its_palette():
     assert weights(palette | 2, 0b00010100, 4) == [5, -200, -200, 5]
     with pytest.raises(IllegalProgram, match="fewer than it needs"):
         weights(1, 0, 33)
+
+
+def test_weights_that_are_marked_as_sparse_must_be():
+    shape = {"taps": (1, 1), "dilation": (1, 1), "stride": (1, 1), "input_depth": 4, "output_depth": 1}
+    blocks = {"input_bits": 8, "input_block_depth": 128, "block_depth": 16, "micro_depth": 8, "cores": 1}
+    order = U85WeightOrder("depth first", **shape, **blocks, is_fast=True, is_sparse=True, idle_taps=0)
+
+    def weights(*values):
+        return read_weights(order, [b"\1".ljust(32, b"\0") + bytes(values).ljust(8 * 128, b"\0")]).ravel().tolist()
+
+    assert weights(0, 5, 7, 0) == [0, 5, 7, 0]
+    with pytest.raises(IllegalProgram, match="said to be sparse, and are not"):
+        weights(0, 5, 7, 1)
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
