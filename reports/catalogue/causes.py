@@ -44,7 +44,7 @@ class Cause:
     fault: str  # "case", "export", "quantizer", "backend", "portable kernel", "etsuite", or empty for not_run
     trait: Trait
     results: list[Result]
-    culprit: Culprit | None = None  # where all of them were raised
+    culprit: Culprit | None = None  # where all of them were raised, or whom their runner blamed for wrong numbers
 
     @cached_property
     def flows(self) -> list[str]:
@@ -73,9 +73,12 @@ class Cause:
     def title(self) -> str:
         if self.catalogued:
             return first_line(self.example.fault_title)
+        return first_line(f"{place(self.culprit)}: {self._what_fails}") if self.culprit else self._what_fails
+
+    @property
+    def _what_fails(self) -> str:
         total = len(self.results)
-        text = self._in_words(f"all {total:,} are " if total > 1 else "")
-        return first_line(f"{place(self.culprit)}: {text}") if self.culprit else text
+        return self._in_words(f"all {total:,} are " if total > 1 else "")
 
     @property
     def sentence(self) -> str:
@@ -90,7 +93,8 @@ class Cause:
             link = " in" if self.culprit else ":"
             return f"{subject} {_FAILS.get(self.verdict, 'fails')}{link} {self.title}"
         link = "on inputs that are" if kind == "axis" else "for"
-        return f"The {self.fault} {_WRONG[self.verdict]} {link} {self.title}."
+        subject = first_line(self.culprit.name) if self.culprit else f"The {self.fault}"
+        return f"{subject} {_WRONG[self.verdict]} {link} {self._what_fails}."
 
     @property
     def reason(self) -> str:
@@ -171,18 +175,18 @@ def group_causes(
         elif result.verdict in WRONG_NUMBERS and not result.suite_error:
             # How far off the numbers are differs from case to case of one bug.
             verdict = "mismatch" if result.verdict in OUT_OF_BOUNDS else result.verdict
-            wrong[result.flow, verdict, result.stage, fault].append(result)
+            wrong[result.flow, verdict, result.stage, fault, result.culprit].append(result)
         else:
             # Where a case was when its time ran out is chance.
             culprit = None if result.verdict == "timeout" else result.culprit
             trait = "message", signature(_error_text(result))
             groups[result.verdict, result.stage, fault, trait, culprit].append(result)
-    for (flow, verdict, stage, fault), results in wrong.items():
+    for (flow, verdict, stage, fault, culprit), results in wrong.items():
         # A case that the backend took says nothing for a portable kernel, and the reverse.
         delegated = {bool(result.delegates) for result in results}
         right = [r for r in judged[flow] if r.verdict not in WRONG_NUMBERS and bool(r.delegates) in delegated]
         for trait, members in _joined(list(_explain(results, right)), right):
-            groups[verdict, stage, fault, trait, None] += members
+            groups[verdict, stage, fault, trait, culprit] += members
 
     causes = []
     for (worst, stage, fault, trait, culprit), results in groups.items():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from etsuite.reports.catalogue.faults import SEVERITIES, TRIGGERS, Fault
 from etsuite.reports.render.layout import Table, wrapped
 from etsuite.reports.results import globs
-from etsuite.reports.results.text import count, full_place, place, printable, some
+from etsuite.reports.results.text import count, full_place, label_of_culprit, place, printable, some
 
 _PAGE = """\
 # Backend faults
@@ -39,11 +39,10 @@ def listing(faults: Sequence[Fault], width: int) -> str:
 def details(fault: Fault, flow: str = "") -> str:
     """`flow` is one that the fault is on."""
     culprit, example = fault.culprit, _example(fault)
-    role = "caused in" if culprit and culprit.confirmed else "probably caused in"
     facts = {
         "severity": SEVERITIES[fault.severity].lower(),
         "flows": _flows(fault),
-        role: culprit and full_place(culprit.name, culprit.file, culprit.line),
+        label_of_culprit(culprit): culprit and full_place(culprit.name, culprit.file, culprit.line),
         "proved by this fix": fault.fix,
         "raised in": ", ".join(fault.raised),
         label_of_suspects(fault): ", ".join(fault.suspects),

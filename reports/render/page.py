@@ -30,6 +30,7 @@ from etsuite.reports.results.text import (
     clip,
     full_place,
     in_a_sentence,
+    label_of_culprit,
     marked_verdict,
     printable,
     printable_lines,
@@ -157,11 +158,15 @@ def _around_id(command: str, result: Result) -> tuple[str, ...]:
     return tuple(command.split(result.case)) if result.case else (command,)
 
 
+def _place(culprit: Culprit | None) -> str:
+    return full_place(culprit.name, culprit.file, culprit.line) if culprit else ""
+
+
 def _culprit(culprit: Culprit | None) -> str:
     if not culprit:
         return ""
     proof = "confirmed by an experiment" if culprit.confirmed else "unconfirmed: the fault may lie elsewhere"
-    return f"{full_place(culprit.name, culprit.file, culprit.line)} ({proof})"
+    return f"{_place(culprit)} ({proof})"
 
 
 def _changes(result: Result) -> tuple[str, ...]:
@@ -233,7 +238,7 @@ def _each_once(words: Iterable[str]) -> str:
 def _catalogued_facts(fault: Fault) -> list[list[str]]:
     facts = {
         "Severity": SEVERITIES[fault.severity].lower(),
-        "Caused in": _culprit(fault.culprit),
+        label_of_culprit(fault.culprit).capitalize(): _place(fault.culprit),
         "Proved by this fix": fault.fix,
         label_of_suspects(fault).capitalize(): "" if fault.fix else ", ".join(fault.suspects),
         "Workaround": fault.workaround,

@@ -93,6 +93,11 @@ def place(culprit: Culprit) -> str:
     return full_place(culprit.name, PurePath(culprit.file).name, culprit.line)
 
 
+def label_of_culprit(culprit: Culprit | None) -> str:
+    """Return the words for the place where a catalogued fault is caused."""
+    return "caused in" if culprit and culprit.confirmed else "probably caused in"
+
+
 def full_place(name: str, file: str, line: int) -> str:
     """A CPU kernel has only a name, since its source is not installed."""
     return f"{name}, {file}:{line}" if file else name
@@ -145,7 +150,7 @@ def describe(result: Result, traceback: str = "") -> str:
             note(in_a_sentence(column.label), cell_text(result, column))
     note("fault", result.fault and f"{result.fault_title} (etsuite faults {result.fault})")
     if result.fault_culprit:
-        note("caused in" if result.fault_culprit.confirmed else "probably caused in", place(result.fault_culprit))
+        note(label_of_culprit(result.fault_culprit), place(result.fault_culprit))
     note("workaround", result.workaround)
     for sentence in result.unchecked:
         note("not checked", sentence)

@@ -177,3 +177,10 @@ def test_one_complaint_about_several_operators_is_one_cause_without_the_status_c
     text = "op.cpp: no int32 for {} (method->execute() failed with error 0x12)"
     run = [result(op, "error", message=text.format(op.upper())) for op in ("exp", "tanh")]
     assert [cause.title for cause in group_causes(run, run)] == ["op.cpp: no int32 for EXP (exp, tanh)"]
+
+
+def test_wrong_numbers_that_the_runner_put_down_to_a_compiler_are_a_cause_of_their_own(result):
+    compiler = Culprit("Compiler", "npu/compiler.py", 1, False)
+    found = causes([result("add[a]", "mismatch", culprit=compiler), result("add[b]", "mismatch"), result("pad[a]")])
+    sentences = {cause.sentence for cause in found}
+    assert sentences == {"Compiler gives wrong numbers for add.", "The backend gives wrong numbers for add."}

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from etsuite.reports.catalogue.faults import SEVERITIES
+from etsuite.reports.catalogue.faults import SEVERITIES, load_catalogue
 from etsuite.reports.results.record import Culprit
 from etsuite.reports.results.text import printable
 from etsuite.reports.store.folder import load_run
@@ -357,6 +357,31 @@ class TestThePageThatARunWrites:
             links.nth(at).press("Enter")
             assert own_page.evaluate("document.activeElement !== document.body"), own_page.url
             own_page.go_back()
+
+
+def test_a_fault_of_vela_is_shown_as_any_other(open_report, result, store):
+    vela = Culprit("Vela", "ethosu/vela/vela.py", 915, False)
+    fields = {"flow": "arm_ethos_u55", "culprit": vela, "message": "Vela's program differs from its TOSA graph"}
+    page = open_report(store([load_catalogue().label(result("dense[max_pool2d]", "mismatch", **fields))]))
+    facts = "vela-batch-padding.*Severity: silent.*Probably caused in: Vela.*Workaround: Use a batch of one"
+    expect(page.locator("#causes")).to_contain_text(re.compile(facts))
+
+
+def test_it_shows_a_changed_metric_the_failing_layer_and_what_got_better(open_report, result, store):
+    def scored(case, accuracy):
+        return result(case, metrics={"accuracy": accuracy}, better={"accuracy": "higher"})
+
+    old = store([scored("up[a]", 0.5), scored("down[a]", 0.9), result("deep[a]"), result("pad[a]", "error")])
+    deep = result("deep[a]", "mismatch", layer="block2 (conv2d)")
+    page = open_report(
+        store([scored("up[a]", 0.9), scored("down[a]", 0.5), deep, result("pad[a]")]), "--baseline", old.folder
+    )
+    expect(page.locator("#causes")).to_contain_text(re.compile("1 case fixed since.*1 case better than the baseline"))
+    page.get_by_role("link", name="Against the baseline").click()
+    expect(page.locator("#score_worse")).to_contain_text(re.compile(r"down\[a\].*0\.9 accuracy.*0\.5 accuracy"))
+    expect(page.locator("#figure_better")).to_contain_text("up[a]")
+    page.locator("#newly_failing").get_by_role("link", name="deep[a]").click()
+    expect(page.locator("dt:text-is('Layer') + dd")).to_have_text("block2 (conv2d)")
 
 
 def test_a_fault_with_two_verdicts_is_one_cause(open_report, result, store):
