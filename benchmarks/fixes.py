@@ -1,9 +1,9 @@
 """Proves the catalogue's culprits: a small fix at that place, in a copy of the backend, cures the fault's cases.
 
-    python benchmarks/fixes.py cases [TEXT...]     each fix alone, on the cases that are recorded as its fault's
-    python benchmarks/fixes.py smoke [TEXT...]     the smoke tier of each flow, with all the fixes of that flow at once
+    python benchmarks/fixes.py cases [NAME...]     each fix alone, on the cases that are recorded as its fault's
+    python benchmarks/fixes.py smoke [NAME...]     the smoke tier of each flow, with all the fixes of that flow at once
 
-A TEXT picks the fixes whose fault or flow has it. It exits 1 if a case is not cured, or if a smoke case breaks.
+A NAME picks the fixes of a fault or of a flow. It exits 1 if a case is not cured, or if a smoke case breaks.
 """
 
 import contextlib
@@ -166,9 +166,9 @@ def try_on_smoke(copy: Path, fixes: Sequence[Fix]) -> bool:
     return all(passed)
 
 
-def main(mode: str = "", *texts: str) -> int:
+def main(mode: str = "", *names: str) -> int:
     modes = {"cases": try_on_cases, "smoke": try_on_smoke}
-    fixes = [fix for fix in FIXES.values() if not texts or any(text in fix.fault or text == fix.flow for text in texts)]
+    fixes = [fix for fix in FIXES.values() if not names or fix.fault in names or fix.flow in names]
     if mode not in modes or not fixes:
         sys.exit(__doc__)
     os.environ.update(launching.environment({}))  # before torch is imported
