@@ -58,7 +58,7 @@ class Source:
             return f"{self._text(type(value))}[{value.name!r}]"
         if isinstance(value, float):
             return repr(value) if abs(value) < float("inf") else f"float('{value}')"
-        if value is None or isinstance(value, int | str | bytes):
+        if value is None or isinstance(value, int | str | bytes | range):
             return repr(value)
         if type(value) in (list, tuple, set, frozenset):
             items = ", ".join(map(self._text, value))
@@ -110,21 +110,28 @@ class Source:
 
     def _variable(self, value: Any, name: str, scope: dict[str, Any]) -> str:
         """Its value, or else the one statement that gave it that value in its file."""
+        blocks, taken, named = len(self.blocks), set(self._taken), dict(self._named)
         try:
             return f"{name} = {self._text(value)}"
         except NoSource:
+            del self.blocks[blocks:]
+            self._taken, self._named = taken, named  # or else a name that was begun would stay undefined
             file = Path(scope.get("__file__") or "")
             body = ast.parse(file.read_bytes()).body if file.is_file() else []
         names = {key for key, held in scope.items() if held is value}
         found = [node for node in body if names & {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}]
         for node in body:
-            for alias in node.names if isinstance(node, ast.ImportFrom) and not node.level else ():
-                if (alias.asname or alias.name) in names and not _is_own_module(sys.modules[node.module]):  # type: ignore[attr-defined]
-                    return f"from {node.module} import {_renamed(alias.name, name)}"  # type: ignore[attr-defined]
+            if not isinstance(node, ast.ImportFrom) or node.level or not node.module:
+                continue
+            for alias in (alias for alias in node.names if (alias.asname or alias.name) in names):
+                if _is_own_module(sys.modules[node.module]):
+                    return self._variable(value, name, vars(sys.modules[node.module]))
+                return f"from {node.module} import {_renamed(alias.name, name)}"
         made = [node for node in found if not isinstance(node, ast.FunctionDef | ast.ClassDef)]
-        if len(made) != 1 or not isinstance(made[0], ast.Assign) or ast.unparse(made[0].targets[0]) not in names:
+        assigned = _value_given(made[0], names) if len(made) == 1 else None
+        if assigned is None:
             raise NoSource(f"it holds a {type(value).__name__} that is already built")
-        return f"{name} = {ast.unparse(_Linker(self, scope, _bound_in(made[0].value)).visit(made[0].value))}"
+        return f"{name} = {ast.unparse(_Linker(self, scope, _bound_in(assigned)).visit(assigned))}"
 
     def _copy(self, value: Any, name: str) -> None:
         tree, stripper = _definition(value), _Stripper()
@@ -194,6 +201,15 @@ def statements(text: str) -> list[tuple[ast.stmt, str]]:
 
 def imports_etsuite(node: ast.stmt) -> TypeGuard[ast.ImportFrom]:
     return isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "etsuite"
+
+
+def _value_given(statement: ast.stmt, names: set[str]) -> ast.expr | None:
+    """Return the right side of a statement that assigns to one of these names."""
+    if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) in names:
+        return statement.value
+    if isinstance(statement, ast.AnnAssign) and ast.unparse(statement.target) in names:
+        return statement.value
+    return None
 
 
 def _renamed(known: str, name: str) -> str:
