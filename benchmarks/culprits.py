@@ -16,7 +16,7 @@ from slips import plant
 
 from etsuite.cases.catalogue import built_in_cases
 from etsuite.explain.culprit.find import find_culprit
-from etsuite.explain.explanation import heading, place, render
+from etsuite.explain.explanation import SHOWN_SUSPECTS, heading, place, render
 from etsuite.flow.registry import Registry
 from etsuite.pipeline.job import DEFAULT_STAGES, Job
 from etsuite.reports.results.record import FAILING
@@ -40,7 +40,7 @@ def try_slip(pool, job, slip, verbose):
     culprit, file = explanation.culprit, f"executorch/{slip.file}"
     named = bool(culprit and culprit.file == file)
     confirmed = bool(culprit and culprit.confirmed)
-    suspected = any(suspect.file == file for suspect in explanation.suspects)
+    suspected = any(suspect.file == file for suspect in explanation.suspects[:SHOWN_SUSPECTS])
     print(f"{'named' if named else 'SUSPECTED' if suspected else 'MISSED':10} {title}")
     if culprit:
         print(f"{'':10} {'confirmed' if confirmed else 'suspected'}: {place(culprit)}", flush=True)

@@ -61,7 +61,8 @@ def plant(file: str, right: str, wrong: str) -> None:
         owner, statement = _class_named(module, outer.name), _statement_at(outer, line)
 
     if isinstance(statement, ast.FunctionDef):
-        _replace_code(vars(owner)[statement.name], compile(tree, module.__file__, "exec"))
+        name = statement.name if statement.name in vars(owner) else f"_{owner.__name__}{statement.name}"  # private
+        _replace_code(vars(owner)[name] or _registered(module, statement.name), compile(tree, module.__file__, "exec"))
     elif owner is not module and isinstance(statement, ast.Assign):
         _execute(statement, module, made := {})
         for name, value in made.items():
@@ -81,6 +82,12 @@ def _class_named(module: types.ModuleType, name: str) -> type:
     classes = [value for value in vars(module).values() if inspect.isclass(value)]
     classes += [subclass for cls in classes for subclass in type.__subclasses__(cls)]
     return next(cls for cls in classes if (cls.__module__, cls.__name__) == (module.__name__, name))
+
+
+def _registered(module: types.ModuleType, name: str) -> object:
+    """Find a function that a decorator has put in one of its module's tables, and has not returned."""
+    tables = [value for value in vars(module).values() if isinstance(value, dict)]
+    return next(value for table in tables for value in table.values() if getattr(value, "__name__", "") == name)
 
 
 def _replace_code(decorated: object, module_code: types.CodeType) -> None:

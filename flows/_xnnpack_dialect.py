@@ -17,7 +17,10 @@ _RECORDS = ("xnn_partitioner_config",)
 
 
 def dialect() -> Dialect:
-    return Dialect(evaluate=_evaluate, metadata=(_FUSED_ACTIVATION, *_STORAGE), ignored_metadata=_RECORDS)
+    from etsuite.flows._xnnpack_serializer import look_inside
+
+    metadata = (_FUSED_ACTIVATION, *_STORAGE)
+    return Dialect(evaluate=_evaluate, metadata=metadata, ignored_metadata=_RECORDS, look_inside=look_inside)
 
 
 def _evaluate(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

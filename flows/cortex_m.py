@@ -33,6 +33,21 @@ def _quantizer() -> Any:
     return CortexMQuantizer()
 
 
+def _dialect() -> Any:
+    """The `cortex_m` operators run on the backend's own Python models, so a pass that makes one is never confirmed."""
+    from etsuite.evaluator.nodes import op_name
+    from etsuite.explain.dialect import Dialect, call_operator
+    from etsuite.flows import _folded_quantization as folded
+
+    def evaluate(node: Any, args: Any, kwargs: Any) -> Any:
+        if op_name(node).startswith("cortex_m."):  # it keeps the metadata of the operator that it replaces
+            return call_operator(node, args, kwargs)
+        return folded.evaluate(node, args, kwargs, {*folded.MOVES, "minimum", "maximum"})
+
+    metadata = (folded.INPUTS, folded.OUTPUTS)
+    return Dialect(evaluate=evaluate, metadata=metadata, ignored_metadata=folded.QUANTIZER_RECORDS)
+
+
 def _as_channels_last(subject: Subject) -> Subject:
     """The backend leaves convolution and pooling alone in any other layout."""
     import torch
@@ -100,6 +115,7 @@ FLOWS = [
         runner=PythonOperators(),
         limits=[static_shapes_only("Cortex-M lowers for one fixed shape")],
         requires=[needs_module("tosa_serializer", install_extra("arm"))],  # it borrows passes from Arm's backend
+        dialect=_dialect,
         preload=warm_up,
         packages=[f"executorch.backends.{name}" for name in ("cortex_m", "arm", "transforms")],
         expectations=shipped_expectations("cortex_m"),

@@ -64,6 +64,9 @@ def explain(
         typer.echo(report.heading(result), err=as_json)
         stretches = progress.attachments.get(WRONG_STRETCHES, ())
         explanation = find_culprit(pool, job, result, progress.show, folder.write if folder else None, stretches)
+        if folder:
+            for name, data in explanation.files.items():
+                folder.write(name, data)
         left, ranking = [], None
         if not result.layer:  # each takes runs of the whole model, and neither says more about a wrong layer
             left = _left_on_cpu(pool, job, result, progress.show)
@@ -71,7 +74,7 @@ def explain(
         fault = Recogniser(catalogue, pool).name_fault(job, result, lambda: progress.show("looking for a known fault"))
 
     if as_json:
-        print_json(_document(result, msgspec.structs.asdict(explanation), left, ranking))
+        print_json(_document(result, explanation, left, ranking))
     else:
         known = "\n".join(faults_text.recognised(fault)) if fault else ""
         sections = [known, layers.render(ranking) if ranking else "", cpu.render(left)]
@@ -104,13 +107,15 @@ def _left_on_cpu(pool: Pool, job: Job, result: Result, progress: Callable[[str],
     return cpu.left_on_cpu(listener.attachments)
 
 
-def _document(result: Result, found: dict[str, Any], left: Any, ranking: layers.LayerReport | None) -> dict[str, Any]:
+def _document(
+    result: Result, explanation: report.Explanation, left: Any, ranking: layers.LayerReport | None
+) -> dict[str, Any]:
     return {
         **{
             name: getattr(result, name)
             for name in ("case", "flow", "verdict", "stage", "message", "snr_db", "fault", "layer")
         },
-        **found,
+        **{name: value for name, value in msgspec.structs.asdict(explanation).items() if name != "files"},
         "left_on_cpu": left,
         "layers": ranking.layers if ranking else [],
         "float_layers": ranking.float_layers if ranking else None,

@@ -62,7 +62,7 @@ def reduce(
     if verification.problem:
         again = shlex.join(["etsuite", "check", f"{out}:case", "--flow", flow])
         lines += [*(f"    {line}" for line in verification.output.splitlines()), f"To see the failure: {again}"]
-    files = [out, report, *([out.with_suffix(".pt")] if script.stored else [])]
+    files = [out, report, *([out.with_suffix(".pt")] if script.stored else []), *reduction.write_compiler_report(out)]
     typer.echo("\n".join(map(printable, [*lines, f"Wrote {', '.join(map(str, files))}"])))
     raise typer.Exit(int(bool(verification.problem)))
 

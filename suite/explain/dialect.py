@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import fx
 
+    from etsuite.explain.explanation import Explanation
     from etsuite.flow.definition import Trial
 
 
@@ -30,5 +31,7 @@ class Dialect:
     ignored_metadata: Collection[str] = ()
     # Runs a delegate on these inputs, and returns what the backend computed for its nodes, by their names.
     read_values: Callable[[Trial, Any, Sequence[Any]], Mapping[str, Any]] | None = None
+    # Looks for a fault between a delegate's last graph and its bytes, given the inputs of each of its calls.
+    look_inside: Callable[[Trial, Any, Sequence[Sequence[Any]]], Explanation | None] | None = None
     # A delegate's files for --dump, by the ending of their names.
     files: Callable[[Trial, Any], Mapping[str, bytes]] | None = None

@@ -6,7 +6,7 @@ import re
 import shlex
 from pathlib import Path
 
-from etsuite.explain.explanation import place
+from etsuite.explain.explanation import comparison_lines, place
 from etsuite.reduce.reduction import Reduction
 from etsuite.reduce.script import Script
 from etsuite.reduce.verify import Verification
@@ -76,12 +76,21 @@ def render_report(reduction: Reduction, path: Path, script: Script, verification
         "\n".join(f"- {name}: {markdown(value)}" for name, value in facts.items() if value),
         Table(["tensor", "role", "shape", "dtype", "memory format"], tensors).markdown().rstrip(),
         *([_fenced("\n".join(nodes), "diff")] if nodes else []),
+        *_compiler_parts(reduction, path),
         f"## To reproduce\n\nSave the script below, and run it.{data}",
         _fenced(printable(command), "sh"),
         _fenced(script.text, "python"),
         *(["## Output", _fenced(_without_folders(verification.output), "text")] if verification else []),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _compiler_parts(reduction: Reduction, path: Path) -> list[str]:
+    found, folder = reduction.explanation and reduction.explanation.miscompiled, reduction.compiler_folder(path)
+    if not found or not folder:
+        return []
+    table = [_fenced("\n".join(map(printable, comparison_lines(found))), "text")] if found.settings else []
+    return [*table, markdown(f"The folder {folder.name} has a report for the maintainers of {found.compiler}.")]
 
 
 def script_argument(path: Path) -> str:

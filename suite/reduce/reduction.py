@@ -79,6 +79,23 @@ class Reduction:
                 torch.save(script.stored, path.with_suffix(".pt"))
         return script
 
+    def compiler_folder(self, script: Path) -> Path | None:
+        """Return where the report for a compiler's maintainers goes, if a compiler is the culprit."""
+        if not self.explanation or not self.explanation.files or not self.explanation.culprit:
+            return None
+        return script.with_name(f"{script.stem}-{self.explanation.culprit.name.lower()}")
+
+    def write_compiler_report(self, script: Path) -> list[Path]:
+        """Write that report beside the script, if there is one. Return its folder."""
+        folder = self.compiler_folder(script)
+        if not folder or not self.explanation:
+            return []
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            for name, data in self.explanation.files.items():
+                (folder / name).write_bytes(data)
+        return [folder]
+
 
 class Reducer:
     """Keeps its workers between reductions, until it is closed."""

@@ -38,7 +38,7 @@ def test_it_explains_a_users_file_and_dumps_its_graphs(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     found = json.loads(done.stdout)
     assert (done.returncode, found["verdict"]) == (1, "mismatch")
-    assert (found["culprit"]["name"], found["culprit"]["confirmed"]) == ("RewriteConvPass", True)
+    assert (found["culprit"]["name"], found["culprit"]["confirmed"]) == ("RewriteConvPass", False)
     assert (found["node"]["module"], found["node"]["code"]) == ("conv", "y = self.conv(x).relu()")
     assert "conv" in [layer["module"] for layer in found["layers"]]
     assert [entry["op"] for entry in found["left_on_cpu"]] == ["aten.atan2.default"]

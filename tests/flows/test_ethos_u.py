@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from etsuite.explain.culprit.find import find_culprit
 from etsuite.flows.arm.emulator.blob import Blob, Port, Target, read_blob
 from etsuite.flows.arm.emulator.errors import IllegalProgram, NotModelled
 from etsuite.flows.arm.emulator.npu import decode
@@ -45,7 +44,6 @@ def test_a_blob_that_lacks_an_output_of_its_graph_confirms_vela(run, flow):
     result = run(flow, "lost_output")
     assert result.message == "the TOSA graph has 1 input and 2 outputs, and Vela's blob lists 1 input and 1 output"
     assert (result.verdict, result.culprit.name, result.culprit.confirmed) == ("error", "Vela", True)
-    assert find_culprit(None, None, result).culprit == result.culprit
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from etsuite.evaluator.nodes import op_name
 from etsuite.explain.capture.answers import same_value
 from etsuite.explain.capture.evaluation import Overwrite
 from etsuite.explain.capture.listing import Listing, list_graph
-from etsuite.explain.capture.messages import Change
+from etsuite.explain.capture.messages import Change, Rival
 from etsuite.explain.capture.recorder import Step
 from etsuite.explain.capture.snapshot import Snapshot, extra_metadata, stable_repr
 from etsuite.explain.capture.source import describe_node, target_name, within
@@ -30,8 +30,12 @@ def unexplained(graph: Snapshot, dialect: Dialect) -> Counter[tuple[str, str]]:
         module = getattr(node.target, "__module__", None) or ""
         namespace = op_name(node).partition(".")[0] or module.partition(".")[0]
         if node.op == "call_function" and namespace not in (*STANDARD_NAMESPACES, *dialect.namespaces):
-            found[f"the operator {target_name(node)}", ""] += 1
+            found[operator_label(node), ""] += 1
     return found
+
+
+def operator_label(node: fx.Node) -> str:
+    return f"the operator {target_name(node)}"
 
 
 def _only_moves_data(op: str) -> bool:
@@ -59,14 +63,25 @@ def describe(change: Change, step: Step, before: Snapshot, old: dict[fx.Node, An
     with_source = [node for node in described if node.file]
     change.node = next(iter(with_source or described), None)
 
-    helper = next((step.helpers[node] for node in old_operators if node in step.helpers), None)
-    if helper:
-        change.code = within(helper, step.code)
+    change.operators = [target_name(node) for node in (*victim, *old_operators)]
+
+    handler = next((step.handlers[node] for node in old_operators if node in step.handlers), None)
+    if handler:
+        change.code = within(handler, step.code)
     elif step.edits:
         places = dict(reversed(step.edits))
         ops = sorted((target_name(node) for node in (*new_operators[::-1], *old_operators)), key=_only_moves_data)
         place = next((places[op] for op in ops if op in places), step.edits[0][1])
         change.code = msgspec.structs.replace(place, name=step.code.name)
+
+
+def add_helpers(change: Change, step: Step) -> None:
+    """Fill in the other code that ran as a part of the step, once `change.code` is settled."""
+    if step.rewriter:
+        change.code = within(step.rewriter, step.code)
+    others = [Rival(helper, f"{step.code.name} relies on it.") for helper in step.helpers]
+    others.insert(0, Rival(step.code, f"It called {change.code.name.partition(',')[0]}."))
+    change.rivals += [rival for rival in others if rival.code.file != change.code.file]
 
 
 def _shown(sign: str, listing: Listing, nodes: list[fx.Node]) -> list[str]:

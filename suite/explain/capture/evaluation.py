@@ -24,6 +24,10 @@ class NodeFailed(Exception):
         self.node = node
 
 
+class OutsideArena(Exception):
+    """The memory plan puts a value where its arena has ended."""
+
+
 class Overwrite(NamedTuple):
     """Memory that the plan gave to a second value while the first was still needed."""
 
@@ -129,7 +133,7 @@ class Evaluation:
         """Return a node's value, or raise `NodeFailed` for the innermost node that fails."""
         try:
             return self._compute(node, function, args, kwargs)
-        except NodeFailed:
+        except (NodeFailed, OutsideArena):
             raise
         except Exception as error:
             raise NodeFailed(node) from error
@@ -176,6 +180,9 @@ class Evaluation:
         for at, (value, place) in enumerate(zip(values, node.meta[PLACES], strict=False)):
             if place and isinstance(value, torch.Tensor) and value.numel():
                 arena, offset = place
+                size = len(self._arenas[arena])
+                if offset + value.nbytes > size:
+                    raise OutsideArena(f"{node.name} has {value.nbytes} bytes at {offset}, in an arena of {size}")
                 value = value.clone()  # it may lie in that memory already
                 memory = self._arenas[arena][offset : offset + value.nbytes].view(value.dtype)
                 values[at] = memory.as_strided(value.shape, value.stride()).copy_(value)

@@ -11,7 +11,8 @@ import msgspec
 from torch import fx
 from torch.export import ExportedProgram
 
-from etsuite.explain.capture.source import code_at, code_of, is_library
+from etsuite.explain.capture.helpers import HelperTracer
+from etsuite.explain.capture.source import code_at, code_of, file_of, is_library
 from etsuite.reports.results.record import Culprit
 
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
@@ -26,6 +27,24 @@ def tracing(on_call: Callable[[FrameType, str, Any], Any] | None) -> Iterator[No
         yield
     finally:
         sys.settrace(earlier)
+
+
+def together(*tracers: Callable[[FrameType, str, Any], Any]) -> Callable[[FrameType, str, Any], Any]:
+    """Return one trace function for several. They hear of no library's functions, but of every constructor."""
+
+    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+        if is_library(frame.f_code.co_filename) and frame.f_code.co_name != "__init__":
+            return None
+        following = [local for tracer in tracers if (local := tracer(frame, event, argument))]
+
+        def on_event(*heard: Any) -> Any:
+            for local in following:
+                local(*heard)
+            return on_event
+
+        return on_event if following else None
+
+    return on_call
 
 
 def _arguments(frame: FrameType) -> list[Any]:
@@ -61,6 +80,7 @@ class _Call:
     node: fx.Node
     code: Culprit
     started: int
+    helpers: HelperTracer
 
 
 class VisitorTracer:
@@ -76,6 +96,8 @@ class VisitorTracer:
         What it returns is called with the function's result, and says whether the graph has changed.
         """
         self.visitors: dict[str, Culprit] = {}  # by the name of the node
+        self.helpers: dict[str, HelperTracer] = {}  # what each of those relied on
+        self.constant_writers: dict[str, Culprit] = {}  # the function that was handed each constant
         self.graph: fx.Graph | None = None  # that was visited last
         self._ranks: dict[str, tuple[bool, int]] = {}
         self._open: list[_Call] = []
@@ -86,15 +108,23 @@ class VisitorTracer:
         self._calls += 1
         # What a method or a constructor calls is its own business.
         if self._open and self._open[-1].frame.f_code.co_varnames[0] == "self":
-            return None
+            return self._open[-1].helpers(frame, event, None)
         if (node := node_handed(frame)) is None:
-            return None if self._open else self._follow_graph(frame)
-        self._open.append(call := _Call(frame, node, handler_code(frame), self._calls))
+            if self._open:
+                return self._open[-1].helpers(frame, event, None)
+            self._note_constant(frame)
+            return self._follow_graph(frame)
+        self._open.append(call := _Call(frame, node, handler_code(frame), self._calls, _helper_tracer(frame)))
         if is_visitor(frame) or len(self._open) == 1:
             self.graph = node.graph
             self._announce(call.code, node)
         frame.f_trace_lines = False
         return self._on_event
+
+    def _note_constant(self, frame: FrameType) -> None:
+        for value in _arguments(frame):
+            if isinstance(value, fx.Node) and value.op == "placeholder" and "self" not in frame.f_locals:
+                self.constant_writers[value.name] = code_at(frame.f_code)
 
     def _follow_graph(self, frame: FrameType) -> Any:
         arguments = _arguments(frame)
@@ -122,21 +152,32 @@ class VisitorTracer:
                 and rank > self._ranks.get(call.node.name, (False, -1))
             ):
                 self._ranks[call.node.name], self.visitors[call.node.name] = rank, call.code
+                self.helpers[call.node.name] = call.helpers
             if not self._open:
                 self._announce(None, None)
         return self._on_event
 
 
-class PassTracer:
-    """Notes the nodes that a pass is handed, and the function in another file that its own file hands each to."""
+def _helper_tracer(frame: FrameType) -> HelperTracer:
+    """Return the tracer for what a handler calls. It starts with the handler's own frame."""
+    owner = frame.f_locals.get("self")
+    tracer = HelperTracer(owner, file_of(type(owner)) if is_visitor(frame) else frame.f_code.co_filename)
+    tracer(frame, "call", None)
+    return tracer
 
-    def __init__(self, file: str, announce: Callable[[fx.Node], None]) -> None:
-        self.helpers: dict[str, Culprit] = {}  # by the name of the node
-        self._file, self._announce = file, announce
+
+class PassTracer:
+    """Notes the nodes that a pass is handed, and the function that it has for each, if it works by a table of those."""
+
+    def __init__(self, file: str, dispatches: bool, announce: Callable[[fx.Node], None]) -> None:
+        """If it `dispatches`, `file` hands nodes to other files. If not, a base class may hand them to `file`."""
+        self.handlers: dict[str, Culprit] = {}  # by the name of the node
+        self._file, self._dispatches, self._announce = file, dispatches, announce
 
     def __call__(self, frame: FrameType, event: str, _: Any) -> None:
         if (node := node_handed(frame)) is not None:
             self._announce(node)
-            handed_on = frame.f_back and frame.f_back.f_code.co_filename == self._file != frame.f_code.co_filename
-            if handed_on and not is_visitor(frame):
-                self.helpers.setdefault(node.name, code_at(frame.f_code))
+            caller, called = frame.f_back.f_code.co_filename if frame.f_back else "", frame.f_code.co_filename
+            handed_on = caller != called and not is_library(caller)
+            if handed_on and (caller if self._dispatches else called) == self._file and not is_visitor(frame):
+                self.handlers.setdefault(node.name, code_at(frame.f_code))

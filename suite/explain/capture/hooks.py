@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from executorch.exir import EdgeProgramManager, pass_base
+from executorch.exir import EdgeProgramManager, ExecutorchProgramManager, pass_base
 from executorch.exir.backend.backend_details import BackendDetails
 from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.passes import MemoryPlanningPass
@@ -33,11 +33,13 @@ class Hooks(Protocol):
 
     def edge_program_made(self, program: ExportedProgram) -> None: ...
 
+    def program_emitted(self, manager: ExecutorchProgramManager) -> None: ...
+
     def node_edited(self, node: fx.Node) -> None: ...
 
 
 def install(hooks: Hooks, quantized: bool) -> None:
-    _for_each_class(PassBase, lambda cls: _wrap_method(hooks, cls, "__call__", lambda m: PassResult(m, False)))
+    _for_each_class(PassBase, functools.partial(_wrap_pass, hooks))
     _for_each_class(
         pass_base.ExportedProgramPassBase,
         lambda cls: _wrap_method(hooks, cls, "__call__", lambda p: pass_base.ExportedProgramPassResult(p, False)),
@@ -53,6 +55,7 @@ def install(hooks: Hooks, quantized: bool) -> None:
     if quantized:
         _wrap_quantizing(hooks)
     _after(EdgeProgramManager, "__init__", lambda edge, _: _each_program(edge, hooks.edge_program_made))
+    _after(ExecutorchProgramManager, "__init__", lambda manager, _: hooks.program_emitted(manager))
     _after(fx.Graph, "create_node", lambda _, node: hooks.node_edited(node))
     _before(fx.Graph, "erase_node", hooks.node_edited)
     _before(_program.ExportedProgramPassManager, "__call__", hooks.program_seen)
@@ -71,6 +74,12 @@ def _for_each_class(base: type, edit: Callable[[type], None]) -> None:
         edit(cls)
 
     base.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment, method-assign]
+
+
+def _wrap_pass(hooks: Hooks, cls: type) -> None:
+    """Some backends run a pass by its `call`."""
+    for name in ("__call__", "call"):
+        _wrap_method(hooks, cls, name, lambda module: PassResult(module, False))
 
 
 def _wrap_method(hooks: Hooks, cls: type, name: str, unchanged: Callable[[Any], Any] = lambda _: None) -> None:

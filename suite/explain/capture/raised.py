@@ -1,5 +1,6 @@
 """Reads from an error's frames which pass or visitor raised it, and on which node."""
 
+import dis
 import itertools
 import traceback
 from types import FrameType
@@ -11,7 +12,7 @@ from torch import fx
 from etsuite.explain.capture.handlers import handler_code, is_visitor, node_handed
 from etsuite.explain.capture.messages import Place
 from etsuite.explain.capture.source import code_at, describe_node, is_library, is_watching, path_of, within
-from etsuite.pipeline.evidence import causes
+from etsuite.pipeline.evidence import causes, innermost
 from etsuite.reports.results.record import Culprit
 
 _Frames = list[tuple[FrameType, int]]
@@ -25,6 +26,16 @@ def _frames(error: BaseException) -> _Frames:
 
 def came_from_watching(error: BaseException) -> bool:
     return is_watching(_frames(error)[-1][0].f_code.co_filename)
+
+
+def was_refusal(error: BaseException) -> bool:
+    """Return whether a backend raised the error on purpose."""
+    last = innermost(error).__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or is_library(last.tb_frame.f_code.co_filename):
+        return False
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
 def in_pass(error: BaseException, code: Culprit) -> Place:
@@ -51,8 +62,8 @@ def in_backend(error: BaseException, preprocess: Culprit) -> Place:
     if handler := next(filter(is_visitor, handlers), handlers[0] if handlers else None):
         return _place(handler_code(handler), node_handed(handler), frames)
     # In a `preprocess` that loops over the nodes itself, only an error of its own belongs to the current one.
-    innermost = [frame for frame, _ in frames if not is_library(frame.f_code.co_filename)][-1:]
-    own = [frame for frame in innermost if path_of(frame.f_code) == preprocess.file]
+    last = [frame for frame, _ in frames if not is_library(frame.f_code.co_filename)][-1:]
+    own = [frame for frame in last if path_of(frame.f_code) == preprocess.file]
     return _place(preprocess, _node_in(own[0]) if own else None, frames)
 
 

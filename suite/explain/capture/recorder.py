@@ -1,22 +1,28 @@
 """Records the graph after each pass, and where an error was raised. Its worker must be thrown away afterwards."""
 
 import contextlib
+import dataclasses
 import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from executorch.exir.backend.backend_details import PreprocessResult
 from torch import fx
 from torch.export import ExportedProgram
+from torch.utils._python_dispatch import _disable_current_modes
 
 from etsuite.explain.capture import raised
-from etsuite.explain.capture.handlers import PassTracer, VisitorTracer, tracing
+from etsuite.explain.capture.annotations import AnnotationTracer
+from etsuite.explain.capture.emitted import Emitted
+from etsuite.explain.capture.handlers import PassTracer, VisitorTracer, together, tracing
+from etsuite.explain.capture.helpers import HelperTracer
 from etsuite.explain.capture.hooks import Graph
 from etsuite.explain.capture.messages import Place
 from etsuite.explain.capture.methods import Methods
+from etsuite.explain.capture.rules import RuleTracer
 from etsuite.explain.capture.snapshot import Camera, Snapshot
 from etsuite.explain.capture.source import (
     code_at,
@@ -44,7 +50,9 @@ class Step:
     stage: str
     is_pass: bool = True  # False for what ran between two passes: `code` is then only the function that called them
     edits: list[tuple[str, Culprit]] = field(default_factory=list)  # each operator made or erased, and where
-    helpers: dict[fx.Node, Culprit] = field(default_factory=dict)  # by the node of the graph before
+    handlers: dict[fx.Node, Culprit] = field(default_factory=dict)  # by the node of the graph before
+    helpers: list[Culprit] = field(default_factory=list)  # the code in other files that it relied on
+    rewriter: Culprit | None = None  # a helper that was handed the graph, and made the whole change
 
 
 @dataclass(eq=False)
@@ -55,6 +63,8 @@ class Partition:
     specs: Any
     steps: list[Step] = field(default_factory=list)  # the first holds the graph that it was handed
     visitors: dict[str, Culprit] = field(default_factory=dict)
+    helpers: dict[str, HelperTracer] = field(default_factory=dict)  # of those, by the name of the node too
+    constant_writers: dict[str, Culprit] = field(default_factory=dict)
     names: list[str] = field(default_factory=list)  # of the last graph's nodes, as the visitors saw them
     processed: bytes | None = None
 
@@ -83,6 +93,7 @@ class _Running:
 class Watch:
     skip: Culprit | None = None
     outlive_backend_error: bool = False
+    traces: bool = False  # note the helpers of passes, and who annotates and accepts each node
     on_place: Callable[[Place | None], None] | None = None  # hears of every pass and node, for tracing a crash
     on_step: Callable[[Partition | None, Step], None] = lambda partition, step: None
     on_edge_program: Callable[[ExportedProgram], None] = lambda program: None
@@ -97,6 +108,10 @@ class Watch:
     notes: list[str] = field(default_factory=list)
     camera: Camera = field(default_factory=Camera)
     methods: Methods = field(default_factory=Methods)
+    annotations: AnnotationTracer = field(default_factory=AnnotationTracer)
+    rules: RuleTracer = field(default_factory=RuleTracer)
+    emitted: Emitted = field(default_factory=Emitted)
+    _proven: set[CodeType] = field(default_factory=set)  # all that the passes so far have run
     _programs: list[ExportedProgram] = field(default_factory=list)
     _running: list[_Running] = field(default_factory=list)
     _partition: Partition | None = None
@@ -129,6 +144,9 @@ class Watch:
                 self.on_edge_program(program)
             self.program_seen(program)
 
+    def program_emitted(self, manager: Any) -> None:
+        self.emitted.manager = manager
+
     def around_pass(self, owner: Any, graph: Graph, run: Callable[[], Any], unchanged: Any) -> Any:
         if self._paused or (self._running and self._running[-1].owner is owner):  # the second: super().__call__
             return run()
@@ -147,14 +165,15 @@ class Watch:
             if before and not self._running:
                 self._add(Step(_caller(), before, self.stage, is_pass=False))
             names = [node.name for node in _module_of(graph).graph.nodes]
-            tracer = PassTracer(file, lambda node: self._announce(code, node))
             # A class with no code of its own only hands nodes to functions, and one of those is what to name.
             dispatches = not function and not own_methods(type(owner))
+            tracer = PassTracer(file, dispatches, lambda node: self._announce(code, node))
+            helpers = HelperTracer(owner, file, self._proven, lambda graph: self._take(graph, running.programs))
         self._running.append(running)
         self._calls += 1
         self._announce(code, None)
         try:
-            with tracing(tracer if dispatches or self.on_place else None):
+            with tracing(self._tracer_for(owner, tracer, helpers)):
                 result = run()
         except Exception as error:
             self._note_error(error, raised.in_dispatching_pass if dispatches else raised.in_pass, code)
@@ -168,9 +187,23 @@ class Watch:
             self.program_seen(made)
         if before and (after := self._take(made, running.programs)) and after is not before:
             named = zip(before.graph.nodes, names, strict=True)
-            helpers = {node: tracer.helpers[name] for node, name in named if dispatches and name in tracer.helpers}
-            self._finish(before, Step(code, after, self.stage, True, running.edits, helpers), running.inner)
+            handlers = {node: tracer.handlers[name] for node, name in named if name in tracer.handlers}
+            step = Step(code, after, self.stage, True, running.edits, handlers)
+            with self.paused():
+                step.helpers = [*(inner.code for _, inner in running.inner), *helpers.helpers()]
+            whole = (made.code for made in helpers.rewrites if made.before is before and made.after is after)
+            step.rewriter = next(whole, None)
+            self._finish(before, step, running.inner)
+        self._proven.update(helpers.ran)
         return result
+
+    def _tracer_for(self, owner: Any, nodes: PassTracer, helpers: HelperTracer) -> Any:
+        if not self.traces:
+            return None
+        if self.stage == "quantize" and hasattr(owner, "annotate"):
+            self.annotations.quantizer = self.annotations.quantizer or code_of(owner)
+            return together(nodes, helpers, self.annotations)
+        return together(nodes, helpers)
 
     def _keep_mark(self, given: Graph, made: ExportedProgram) -> None:
         """Mark a method's program again, if the pass exported it anew and so gave its inputs their old names."""
@@ -189,8 +222,10 @@ class Watch:
             for _, made in steps:
                 self._add(made)
 
-    def around_partition(self, program: ExportedProgram) -> contextlib.AbstractContextManager[None]:
-        return self.methods.noting_taggers(program)
+    @contextlib.contextmanager
+    def around_partition(self, program: ExportedProgram) -> Iterator[None]:
+        with self.methods.noting_taggers(program), tracing(together(self.rules) if self.traces else None):
+            yield
 
     def around_preprocess(self, function: Any, program: ExportedProgram, specs: Any) -> Any:
         if self._paused or self._partition or self._running:
@@ -215,6 +250,7 @@ class Watch:
             # Lowering goes on without the backend, since a partition can only be evaluated within its program.
             result = PreprocessResult(f"partition {len(self.partitions)} failed".encode())
         partition.processed, partition.visitors = result.processed_bytes, tracer.visitors
+        partition.helpers, partition.constant_writers = tracer.helpers, tracer.constant_writers
         partition.names = [node.name for node in tracer.graph.nodes] if tracer.graph else []
         return result
 
@@ -251,7 +287,7 @@ class Watch:
     def _note_error(self, error: BaseException, find: Callable[[BaseException, Culprit], Place], code: Culprit) -> None:
         with self.paused():
             if self.place_of(error) is None:
-                self.errors.append((error, find(error, code)))
+                self.errors.append((error, dataclasses.replace(find(error, code), refused=raised.was_refusal(error))))
 
     def _announce(self, code: Culprit | None, node: fx.Node | None) -> None:
         if self.on_place:
@@ -271,7 +307,7 @@ class Watch:
             method = self.methods.of(module.graph)
             likely = [program for program in likely if self.methods.of(program.graph) == method]
         try:
-            with self.paused():
+            with self.paused(), _disable_current_modes():  # a helper may be called in the midst of tracing
                 return self.camera.take(module, likely, self._partition or method)
         except Exception as error:  # a pass may leave anything, and the run must go on as it would unwatched
             self.notes.append(f"A graph of the {self.stage} stage could not be copied: {error!r}.")

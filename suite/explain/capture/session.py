@@ -8,14 +8,26 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import fx
 from torch.export import ExportedProgram
 
 from etsuite.evaluator.nodes import delegates_of
-from etsuite.explain.capture import cutting, hooks, raised, serializing
+from etsuite.explain.capture import annotations, cutting, hooks, raised, serializing
+from etsuite.explain.capture.answers import Answer
 from etsuite.explain.capture.listing import Listing, list_graph
-from etsuite.explain.capture.messages import CUT_POINTS, EVIDENCE, FILE, PLACE, PROGRESS, Evidence, Place, Request
+from etsuite.explain.capture.messages import (
+    CUT_POINTS,
+    EVIDENCE,
+    FILE,
+    PLACE,
+    PROGRESS,
+    Evidence,
+    Place,
+    Request,
+    Visit,
+)
 from etsuite.explain.capture.methods import Methods
-from etsuite.explain.capture.recorder import Partition, Step, Watch
+from etsuite.explain.capture.recorder import Partition, State, Step, Watch
 from etsuite.explain.capture.snapshot import Camera
 from etsuite.explain.capture.source import code_of, target_name
 from etsuite.explain.capture.subject import Subject
@@ -39,6 +51,9 @@ class Session:
         self._watch = Watch(request.skip, request.failing_stage == "lower", on_edge_program=self._on_edge_program)
         self._watch.camera = Camera(self._subject.dialect.ignored_metadata)
         self._watch.methods = Methods(trial.traits.called, trial.mutated_buffers)
+        self._watch.traces = request.walk
+        if request.walk:
+            self._watch.emitted.note_makers()
         if request.follow:
             self._watch.on_place = self._send_place
         if request.dump:
@@ -105,12 +120,20 @@ class Session:
         evidence = Evidence(visits=list(visits.values()), notes=list(dict.fromkeys(watch.notes)), on_cpu=self._on_cpu)
         lowered = [state for state in walk.states if state.outer.stage == "lower"]
         evidence.own_passes = [step.code for step in watch.steps[::-1] if _is_added_by_flow(step)]
+        evidence.has_dialect = trial.flow.dialect is not None
         if self._error is not None:
             place = watch.place_of(self._error)
             evidence.error, evidence.error_in_pass = place or raised.elsewhere(self._error), place is not None
             evidence.last_pass = watch.last_pass
+        if self._request.look_inside and lowered:
+            self._progress("looking inside the delegates")
+            as_handed = next(state for state in lowered if any(state.outer.graph.delegates()))
+            evidence.found = serializing.look_inside(walk, as_handed)
         if not self._request.walk or not walk.states:
             return evidence
+        partitioner = self._partitioner()
+        evidence.partitioner, evidence.rules = partitioner and code_of(partitioner), watch.rules.rules
+        self._check_quantizer(evidence)
         trial.attach(EVIDENCE, evidence)  # evaluating a broken graph may crash
         # A wrong rewrite by the quantizer ends the case before any backend has answered.
         by_quantizer = self._request.failing_stage == "quantize" and self._error is None
@@ -119,13 +142,37 @@ class Session:
             evidence.notes.append("The watched run gave the right answer, so the failure does not always happen.")
             return evidence
         walk.add_changes(evidence, wrong)
-        if wrong and visits and lowered and walk.outcome(lowered[-1]).status == "right":
+        trial.attach(EVIDENCE, evidence)
+        evidence.found = watch.emitted.first_difference()
+        evidence.program_is_faithful = watch.emitted.is_faithful
+        was_serialized = visits and lowered and self._error is None
+        if was_serialized and not evidence.found and walk.outcome(lowered[-1]).status == "right":
             trial.attach(EVIDENCE, evidence)
             self._progress("looking for the node that the backend gets wrong")
-            evidence.ignored = serializing.ignored_arguments(walk, lowered[-1], wrong, visits)
-            if not evidence.ignored and (node := serializing.first_wrong_node(walk, lowered[-1])):
-                evidence.first_wrong = visits[node]
+            self._search_delegates(evidence, walk, lowered[-1], wrong, visits)
         return evidence
+
+    def _search_delegates(
+        self, evidence: Evidence, walk: Walk, state: State, wrong: Answer | None, visits: dict[fx.Node, Visit]
+    ) -> None:
+        """Look for the fault in what the backend made of its last graphs. `wrong` is None if nothing ran."""
+        if wrong:
+            evidence.ignored = serializing.ignored_arguments(walk, state, wrong, visits)
+        evidence.found = serializing.lost_value(self._watch.partitions, visits, evidence.ignored)
+        evidence.found = evidence.found or serializing.look_inside(walk, state)
+        if wrong and not evidence.found and not evidence.ignored:
+            evidence.found = serializing.wrong_constant(walk, state)
+            if not evidence.found and (node := serializing.first_wrong_node(walk, state)):
+                evidence.first_wrong = visits[node]
+
+    def _check_quantizer(self, evidence: Evidence) -> None:
+        trial, tracer = self._trial, self._watch.annotations
+        for module in trial.quantized_methods.values():
+            if not isinstance(module, fx.GraphModule):
+                continue
+            evidence.oddities += annotations.oddities(module, tracer)
+            if len(trial.traits.calls) == 1:
+                evidence.misfits += annotations.misfits(module, tracer, trial.reference.samples[0])
 
     def _on_edge_program(self, program: ExportedProgram) -> None:
         trial = self._trial

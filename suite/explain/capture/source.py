@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import os
 import re
 from pathlib import Path
 from types import CodeType
@@ -41,7 +42,7 @@ def within(helper: Culprit, owner: Culprit) -> Culprit:
 
 
 def path_of(code: CodeType) -> str:
-    return package_path(code.co_filename) if Path(code.co_filename).is_absolute() else code.co_filename
+    return package_path(code.co_filename) if os.path.isabs(code.co_filename) else code.co_filename
 
 
 def own_methods(cls: type) -> list[CodeType]:
@@ -75,6 +76,7 @@ def _class_code(cls: type) -> Culprit:
     return Culprit(cls.__name__, package_path(file) if file else "", line, False)
 
 
+@functools.cache
 def is_library(file: str) -> bool:
     """Return whether this is Python's own code, torch's, or the code that does the watching."""
     return owner_of(file) in (Owner.PYTHON, Owner.TORCH) or is_watching(file)

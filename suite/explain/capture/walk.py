@@ -2,17 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
+
+from torch import fx
 
 from etsuite.evaluator.nodes import op_name
 from etsuite.explain.capture import answers, differences
 from etsuite.explain.capture.answers import Answer
-from etsuite.explain.capture.evaluation import Evaluation, NodeFailed
-from etsuite.explain.capture.messages import Change, Evidence, Status
+from etsuite.explain.capture.evaluation import Evaluation, NodeFailed, OutsideArena
+from etsuite.explain.capture.handlers import tracing
+from etsuite.explain.capture.helpers import is_particular
+from etsuite.explain.capture.messages import Change, Evidence, Rival, Status
 from etsuite.explain.capture.recorder import Partition, State, Watch
 from etsuite.explain.capture.snapshot import Snapshot, extra_metadata
-from etsuite.explain.capture.source import target_name
+from etsuite.explain.capture.source import code_at, target_name
 from etsuite.explain.capture.subject import Subject
+from etsuite.explain.dialect import Dialect
+from etsuite.operator_facts import is_quantization
 
 _DESCRIBED = 6  # changes that get their nodes listed
 
@@ -72,6 +79,8 @@ class Walk:
             # Metadata may give an operator a meaning that eager lacks, and then its complaint shows nothing.
             status: Status = "broken" if ordinary and not extra_metadata(node) else "unknown"
             return Outcome(status, f"{target_name(node)} raises {_first_line(error)}")
+        except OutsideArena as error:
+            return Outcome("broken", str(error))
         except Exception as error:  # such as a graph of some pattern, which has other inputs than the program
             return Outcome("unknown", _first_line(error))
         return Outcome("wrong" if problem else "right", problem, answer)
@@ -119,6 +128,7 @@ class Walk:
                 same_answer=same,
                 moves_answer=earlier is None or not self._agree(earlier, state),
                 misshapen=bool(outcome.answer and not answers.same_form(outcome.answer, right)),
+                in_delegate=state.partition is not None,
             )
             if earlier and change.moves_answer:
                 before = self._graph_before(state)
@@ -132,7 +142,29 @@ class Walk:
                         differences.describe_overwrite(change, step.graph, new.overwrite)
                     else:
                         differences.describe(change, step, before, old.values, new.values)
+                if change.brought_in and described == 1 and outcome.answer is not None:
+                    change.rivals = self._eager_kernels(state, change.brought_in)
+            if step.is_pass:
+                differences.add_helpers(change, step)
             evidence.changes.append(change)
+
+    def _eager_kernels(self, state: State, unexplained: list[str]) -> list[Rival]:
+        """Find the backend's own functions that eager mode has run for these operators."""
+        found: dict[str, Rival] = {}
+
+        def evaluate(node: fx.Node, args: Any, kwargs: Any) -> Any:
+            name = target_name(node)
+
+            def note(frame: FrameType, *_: Any) -> None:
+                if name not in found and is_particular(frame.f_code.co_filename):
+                    found[name] = Rival(code_at(frame.f_code), f"It computes {name} in eager mode.")
+
+            with tracing(note if differences.operator_label(node) in unexplained else None):
+                return self.subject.dialect.evaluate(node, args, kwargs)
+
+        graphs_of = self.evaluation(state).graphs_of
+        self.subject.run(Evaluation(Dialect(evaluate=evaluate), graphs_of, self._watch.methods.state), state, samples=1)
+        return [found[name] for name in sorted(found, key=is_quantization)]
 
     def _note_frozen_buffer(self, change: Change, before: Snapshot, after: Snapshot) -> bool:
         """Name the line that tagged a shared buffer, if this step moved one into a delegate. Return whether it did."""

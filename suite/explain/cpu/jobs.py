@@ -43,14 +43,18 @@ def left_on_cpu(attachments: Mapping[str, Any]) -> list[LeftOnCpu]:
 
 
 def _lower(own: Stage | None, trial: Trial) -> None:
-    from etsuite.explain.cpu.reasons import Reasons
+    from etsuite.explain.cpu.reasons import Reasons, not_rewritten
     from etsuite.pipeline.execute import stage_of
 
     reasons = Reasons()
     with reasons.listening():
         (own or stage_of(trial, "lower"))(trial)
-    programs = trial.require_lowering().methods.values()
-    trial.attach(_ATTACHMENT, [LeftOnCpu(**fields) for program in programs for fields in reasons.for_program(program)])
+    lowering = trial.require_lowering()
+    if lowering.split:
+        found = list(map(not_rewritten, lowering.split.left))
+    else:
+        found = [fields for program in lowering.methods.values() for fields in reasons.for_program(program)]
+    trial.attach(_ATTACHMENT, [LeftOnCpu(**fields) for fields in found])
 
 
 def render(left: Sequence[LeftOnCpu]) -> str:

@@ -30,6 +30,7 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 
 from etsuite.evaluator.nodes import computing, nodes_of, op_name
 from etsuite.explain.layers.groups import module_of
+from etsuite.oracle import qdq
 
 _REASONS = "etsuite_cpu_reasons"  # in a node's metadata, which follows it into the lowered program
 _FRAMEWORK = ("torch.", "executorch.exir.", __name__)
@@ -117,6 +118,15 @@ class Reasons:
             heard.logged += lines
             heard.refused_at = places[-1] if places else ""
         return heard.accepted
+
+
+def not_rewritten(node: fx.Node) -> dict[str, Any]:
+    """The fields of a `LeftOnCpu`, for a backend that rewrites quantized operators and has no partitioner."""
+    if qdq.works_on_floats(node):
+        reason = "It works on floats: the quantizer did not quantize it, or no pass folded its quantization into it."
+    else:
+        reason = "It works on integers, but no pass rewrote it to one of the backend's operators."
+    return {"op": op_name(node), "module": module_of(node), "reason": reason, "node": node.name, "stated": False}
 
 
 @dataclass

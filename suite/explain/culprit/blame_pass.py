@@ -2,11 +2,13 @@
 
 That a case passes without some pass is never enough. Skip a fusion, and a faulty visitor of the fused node goes unused.
 So a pass is confirmed only if its own graph is wrong in eager, and holds nothing that eager could be misreading.
+Even then it must have no rival: a helper that it called, or a partitioner or quantizer that may owe it another graph.
 """
 
 import msgspec
 
-from etsuite.explain.capture.messages import Change, Evidence
+from etsuite.explain.capture.messages import Change, Evidence, Rival
+from etsuite.explain.culprit import rivals
 from etsuite.explain.culprit.runs import Probe, Runs
 from etsuite.explain.explanation import Explanation, suspect
 from etsuite.reports.results.record import OUT_OF_BOUNDS
@@ -16,10 +18,26 @@ _MAX_SKIPS = 4
 _DIALECT_HINT = "A flow's `dialect` can tell explain what that means."
 
 
-def explanation_of(change: Change, sentence: str, confirmed: bool = False) -> Explanation:
+def explanation_of(change: Change, evidence: Evidence, sentence: str, is_shown: bool = False) -> Explanation:
+    """If an experiment `is_shown` to single out the step, its code is confirmed, unless it has a rival."""
+    others = _rivals_of(change, evidence)
+    # A pass of torch's only drives code that is not traced, such as decompositions.
+    confirmed = is_shown and not others and not change.code.file.startswith("torch/")
+    if is_shown and others:
+        sentence += " The fault is in this code, unless it is in one of the other suspects."
     code = msgspec.structs.replace(change.code, confirmed=confirmed)
     sentence = f"{'Confirmed' if confirmed else 'Suspected'}: {sentence}"
-    return Explanation(culprit=code, sentence=sentence, node=change.node, nodes=change.nodes)
+    explanation = Explanation(culprit=code, sentence=sentence, node=change.node, nodes=change.nodes)
+    rivals.weigh(explanation, others)
+    if change.code.name != change.step.name:
+        explanation.shows_in = change.step
+    return explanation
+
+
+def _rivals_of(change: Change, evidence: Evidence) -> list[Rival]:
+    oddities = rivals.oddities_at(evidence, change.node) if change.stage != "quantize" else []
+    rules = rivals.rules_for(evidence, change.operators) if change.in_delegate else []
+    return [*oddities, *rules, *change.rivals]
 
 
 def from_graphs(runs: Runs, evidence: Evidence) -> Explanation | None:
@@ -39,33 +57,36 @@ def from_graphs(runs: Runs, evidence: Evidence) -> Explanation | None:
     sentence = f"the graph is right before {step} and wrong after it ({first.problem})"
     if first.is_pass and (without := _passing_without(runs, first)):
         still_used = {visit.code for visit in evidence.visits} <= {visit.code for visit in without.visits}
-        confirmed = still_used and not others and not first.unexplained
-        explanation = explanation_of(first, f"{sentence}, and without it the case passes.", confirmed)
+        is_shown = still_used and not others and not first.unexplained
+        explanation = explanation_of(first, evidence, f"{sentence}, and without it the case passes.", is_shown)
     elif runs.plain.verdict in OUT_OF_BOUNDS:
-        explanation = explanation_of(first, f"{sentence}, but that is not yet {whose} answer.")
+        explanation = explanation_of(first, evidence, f"{sentence}, but that is not yet {whose} answer.")
     else:
-        explanation = explanation_of(first, f"{sentence}.")
-    for change in sorted(others, key=lambda change: not change.same_answer):
+        explanation = explanation_of(first, evidence, f"{sentence}.")
+    for change in sorted(others, key=lambda change: change.same_answer):
         reason = f"After it the graph gives {whose} answer." if change.same_answer else "It changes the answer again."
-        explanation.suspects.append(suspect(change.code, reason))
+        explanation.suspects.insert(0, suspect(change.code, reason))
     return explanation
 
 
 def _reproduced(change: Change, evidence: Evidence, answer: str) -> Explanation:
     if change.frozen_buffer:
         what = f"this line gives the buffer {change.frozen_buffer} to a delegate, which keeps its first value"
-        return explanation_of(change, f"{what}, though another method writes it. The graph then gives {answer}.")
+        sentence = f"{what}, though another method writes it. The graph then gives {answer}."
+        return explanation_of(change, evidence, sentence)
     if not change.is_pass:
-        return explanation_of(change, f"the graph first gives {answer} in this function, outside any pass.")
+        return explanation_of(change, evidence, f"the graph first gives {answer} in this function, outside any pass.")
     if evidence.explained_by_rounding:
-        return explanation_of(change, "the error goes over its bound at this pass, but most of it was there before.")
+        sentence = "the error goes over its bound at this pass, but most of it was there before."
+        return explanation_of(change, evidence, sentence)
     sentence = f"the graph is right before this pass, and after it gives {answer}."
     if not change.unexplained:
-        return explanation_of(change, sentence, confirmed=True)
+        return explanation_of(change, evidence, sentence, is_shown=True)
     doubt = f"But it holds {some(change.unexplained)}, and the fault may be in the code that handles that."
-    explanation = explanation_of(change, f"{sentence} {doubt} {_DIALECT_HINT}")
+    hint = "" if evidence.has_dialect else f" {_DIALECT_HINT}"
+    explanation = explanation_of(change, evidence, f"{sentence} {doubt}{hint}")
     visits = [visit for visit in evidence.visits if change.step in visit.passes]
-    explanation.suspects = [suspect(visit.code, "It serialized a node that the pass changed.") for visit in visits]
+    explanation.suspects[:0] = [suspect(visit.code, "It serialized a node that the pass changed.") for visit in visits]
     return explanation
 
 

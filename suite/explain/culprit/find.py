@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from etsuite.explain.capture.messages import Evidence, Place
-from etsuite.explain.culprit import blame_node, blame_pass
+from etsuite.explain.culprit import blame_node, blame_pass, rivals
 from etsuite.explain.culprit.runs import Probe, Runs, Watched
 from etsuite.explain.explanation import Explanation, suspect
 from etsuite.pipeline.job import Job
@@ -49,12 +49,14 @@ def find_culprit(
         return Explanation(sentence="etsuite's own code failed, and no backend is to blame. Please report it.")
     watchable = result.stage in (*_BEFORE_RUNNING, "run", "compare")
     named_by_runner = result.stage in ("run", "compare") and result.at_fault == "backend" and result.culprit
-    if result.verdict not in (*OUT_OF_BOUNDS, "error", "crash", "timeout") or not watchable or named_by_runner:
+    if named_by_runner and result.culprit:
+        return _explain_objection(runs, result.culprit, dump)
+    if result.verdict == "quant_loss" and job.flow.quantize and watchable:
+        return _explain_loss(runs, dump)
+    if result.verdict not in (*OUT_OF_BOUNDS, "error", "crash", "timeout") or not watchable:
         if dump and watchable:
             progress("lowering it again, to write its graphs")
             runs.run(Probe("serialize", dump=True))
-        if named_by_runner and result.culprit:
-            return Explanation(culprit=result.culprit, sentence=_FOUND_BY_RUNNER[result.culprit.confirmed])
         if result.verdict == "invalid":
             return Explanation(culprit=result.culprit, sentence="The case itself is at fault, and not the backend.")
         if result.verdict in ("error", "crash", "timeout"):
@@ -80,11 +82,36 @@ def find_culprit(
     else:
         explanation = _explain_behaviour(runs, watched, evidence)
     explanation.notes += evidence.notes
-    if watched.result.verdict in ("error", "crash", "timeout") and not probe.follow:
-        ended = f"{watched.result.verdict}: {watched.result.message}"
-        explanation.notes.append(f"The watched run ended early, so some experiments are missing ({ended}).")
+    if not probe.follow:
+        _note_early_end(explanation, watched)
     _drop_repeats(explanation)
     return explanation
+
+
+def _explain_objection(runs: Runs, culprit: Culprit, dump: bool) -> Explanation:
+    """For a failure that the runner puts down to a tool of the backend, such as its compiler."""
+    runs.progress("lowering it again, to look inside its delegates")
+    watched = runs.run(Probe("serialize", look_inside=True, dump=dump))
+    if watched.evidence and watched.evidence.found:
+        return watched.evidence.found
+    explanation = Explanation(culprit=culprit, sentence=_FOUND_BY_RUNNER[culprit.confirmed])
+    _note_early_end(explanation, watched)
+    return explanation
+
+
+def _explain_loss(runs: Runs, dump: bool) -> Explanation:
+    """A loss is nobody's fault, unless the quantizer has fixed a range that does not fit."""
+    runs.progress("quantizing it again, and watching the quantizer")
+    evidence = runs.run(Probe("serialize" if dump else "export", walk=True, dump=dump)).evidence or Evidence()
+    explanation = Explanation(sentence=_NOTHING_TO_BLAME["quant_loss"])
+    rivals.weigh(explanation, evidence.misfits[:1])
+    return explanation
+
+
+def _note_early_end(explanation: Explanation, watched: Watched) -> None:
+    if watched.result.verdict in ("error", "crash", "timeout"):
+        ended = f"{watched.result.verdict}: {watched.result.message}"
+        explanation.notes.append(f"The watched run ended early, so some experiments are missing ({ended}).")
 
 
 def _explain_behaviour(runs: Runs, watched: Watched, evidence: Evidence) -> Explanation:
@@ -114,14 +141,19 @@ def _explain_error(runs: Runs, watched: Watched, place: Place, evidence: Evidenc
     if first and first.is_pass and first.moves_answer and not first.brought_in and first.status != "unknown":
         reason = f"graph is right before this pass and wrong after it ({first.problem})."
         if first.status == "broken" or first.misshapen:
-            explanation = blame_pass.explanation_of(first, f"the {reason}")
-            explanation.suspects = [suspect(place.code, "It raised the error, on that graph.")]
+            explanation = blame_pass.explanation_of(first, evidence, f"the {reason}")
+            explanation.suspects.insert(0, suspect(place.code, "It raised the error, on that graph."))
             return explanation
         explanation.suspects.insert(0, suspect(first.code, f"The {reason}"))
     if not evidence.error_in_pass and evidence.last_pass:
         explanation.suspects.append(suspect(evidence.last_pass, "It is the last pass that changed the graph."))
     if explanation.node is None and runs.plain.stage in ("lower", "serialize"):
         blame_node.add_node(runs, watched, explanation)
+    if evidence.error_in_pass and runs.plain.stage == "lower":
+        as_accepted = not (visit and visit.passes)
+        refusal = f"which {place.code.name} then refuses" if place.refused and as_accepted else ""
+        rules = rivals.rules_for(evidence, [place.node.op] if place.node else [], refusal)
+        rivals.weigh(explanation, [*rivals.oddities_at(evidence, explanation.node), *rules])
     return explanation
 
 

@@ -59,7 +59,7 @@ class Probe(Request):
             self.session = Session(self, trial)
         self.session.between(done, coming)
         # An experiment is asked only for its visitors, and may crash later on.
-        if done == (self.last_stage if self.walk else "lower"):
+        if done == (self.last_stage if self.walk or self.look_inside else "lower"):
             self.session.report()
 
     def _attempt(self, stage: str, trial: Trial) -> None:
