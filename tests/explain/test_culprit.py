@@ -189,6 +189,12 @@ def test_on_cortex_m_the_function_that_rewrites_the_operator_is_named_before_its
     assert suspects(explanation)[0] == "quantized_linear_impl"
 
 
+def test_on_cortex_m_a_folded_operator_that_nothing_rewrites_is_put_down_to_the_fold(explain):
+    _, explanation = explain("cortex_m", "gt[scalar]")
+    assert named(explanation) == ("FoldAndAnnotateQParamsPass", False)
+    assert explanation.node.op == "aten.gt.Scalar" and "reads no such notes" in explanation.sentence
+
+
 def test_a_refusal_names_the_rule_that_accepted_the_node_and_the_pass_that_raised(explain):
     result, explanation = explain("xnnpack", "prelu[4x3]")
     assert (result.verdict, *named(explanation)) == ("error", "PreluConfig.check_constraints", False)

@@ -1,5 +1,6 @@
 """`explain` and `reduce` inside Vela, on graphs that Vela 5.2.0 really gets wrong."""
 
+import dataclasses
 import io
 import shlex
 import subprocess
@@ -19,6 +20,7 @@ from etsuite.explain.explanation import render
 from etsuite.flows.arm import tosa_graph
 from etsuite.flows.arm.reference_model import run_reference_model
 from etsuite.pipeline.job import Job
+from etsuite.reduce.reduction import Reduction
 
 
 class Model(nn.Module):
@@ -81,6 +83,15 @@ def test_the_report_holds_without_etsuite(convolution, tmp_path):
     printed = subprocess.run([vela, *command[1:]], cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     quoted = [line for line in report.splitlines() if "NPU_SET_IFM_PAD" in line or "NPU_OP_CONV" in line]
     assert len(quoted) == 5 and set(quoted) <= set(printed.splitlines())
+
+
+def test_reduce_writes_the_report_beside_its_script(convolution, tmp_path):
+    _, explanation, _ = convolution
+    unused = dict.fromkeys(field.name for field in dataclasses.fields(Reduction))
+    reduction = Reduction(**unused | {"explanation": explanation})
+    assert reduction.write_compiler_report(tmp_path / "repro.py") == [tmp_path / "repro-vela"]
+    written = sorted(path.name for path in (tmp_path / "repro-vela").iterdir())
+    assert written == ["actual_0.npy", "expected_0.npy", "input_0.npy", "listing.txt", "model.tosa", "report.md"]
 
 
 def test_a_dump_has_velas_input_command_and_listing(convolution):

@@ -12,7 +12,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from etsuite.evaluator.nodes import delegates_of
-from etsuite.explain.capture import annotations, cutting, hooks, raised, serializing
+from etsuite.explain.capture import annotations, cutting, hooks, leftovers, raised, serializing
 from etsuite.explain.capture.answers import Answer
 from etsuite.explain.capture.listing import Listing, list_graph
 from etsuite.explain.capture.messages import (
@@ -141,12 +141,15 @@ class Session:
         if wrong and not self._subject.problem_with(wrong, walk.states[-1].outer):
             evidence.notes.append("The watched run gave the right answer, so the failure does not always happen.")
             return evidence
+        is_lowered_right = bool(lowered) and self._error is None and walk.outcome(lowered[-1]).status == "right"
+        if is_lowered_right and (found := leftovers.unread_metadata(walk, lowered[-1])):
+            evidence.found = found  # the graphs after it go wrong wherever the notes happen to be dropped
+            return evidence
         walk.add_changes(evidence, wrong)
         trial.attach(EVIDENCE, evidence)
         evidence.found = watch.emitted.first_difference()
         evidence.program_is_faithful = watch.emitted.is_faithful
-        was_serialized = visits and lowered and self._error is None
-        if was_serialized and not evidence.found and walk.outcome(lowered[-1]).status == "right":
+        if visits and is_lowered_right and not evidence.found:
             trial.attach(EVIDENCE, evidence)
             self._progress("looking for the node that the backend gets wrong")
             self._search_delegates(evidence, walk, lowered[-1], wrong, visits)

@@ -102,7 +102,8 @@ def add_unjudged_passes(runs: Runs, evidence: Evidence, explanation: Explanation
         return
     first = changes[0]
     cause = f"it adds {some(first.brought_in)}" if first.brought_in else first.problem
-    explanation.notes.append(f"The graphs from {first.step.name} on could not be judged: {cause}. {_DIALECT_HINT}")
+    hint = "" if evidence.has_dialect else f" {_DIALECT_HINT}"
+    explanation.notes.append(f"The graphs from {first.step.name} on could not be judged: {cause}.{hint}")
     passes = [change for change in changes if change.is_pass and change.moves_answer and change.stage == first.stage]
     needed = [change for change in passes[:_MAX_SKIPS] if _passing_without(runs, change)]
     reason = "The case passes without it, but the fault may be in the code that takes its result."
