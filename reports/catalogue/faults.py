@@ -166,6 +166,7 @@ class Catalogue:
         `blamed` has the names of the code that `explain` suspects. `graph` is the shrunken model, if there is one.
         """
         names = {*blamed, *([result.culprit.name] if result.culprit else [])}
+        names |= {part for name in names for part in name.split(", in ")}  # a helper is named with the pass that ran it
         for possible in self._possible(result):
             for fault in possible:
                 if fault.lists(result.case):

@@ -55,7 +55,13 @@ def test_a_message_alone_or_operators_alone_name_no_fault(catalogue, result):
 
     assert [fault(case, "error", message="no such mode") for case in ("pad[a]", "add[a]")] == ["npu-pad", None]
     model = {"about": ["linear", "relu", "cat"]}
-    assert [fault("mine", "mismatch", blamed=names, **model) for names in ([], ["Fuse"])] == [None, "npu-relu"]
+    blames = [], ["Fuse"], ["fold, in Fuse"], ["fold, in Other"]
+    assert [fault("mine", "mismatch", blamed=names, **model) for names in blames] == [
+        None,
+        "npu-relu",
+        "npu-relu",
+        None,
+    ]
     assert [fault("chain[relu_cat]", verdict) for verdict in ("mismatch", "crash", "pass")] == ["npu-relu", None, None]
 
 
