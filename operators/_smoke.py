@@ -128,5 +128,6 @@ _LABELS = {
     "folded_norm": "conv2d",
     "several_conds": "both_needed",
     "aliased_outputs": "value_and_view",
+    "deep_layer": "linear",
 }
 SMOKE = frozenset(f"{name}[{label}]" for name, labels in _LABELS.items() for label in labels.split())

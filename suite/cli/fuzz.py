@@ -29,6 +29,7 @@ def fuzz(
     dynamic: Annotated[bool, typer.Option("--dynamic", help="Give the inputs a dynamic batch.")] = False,
     channels_last: Annotated[bool, typer.Option("--channels-last", help="Give channels_last inputs.")] = False,
     float16: Annotated[bool, typer.Option("--float16", help="Use half precision.")] = False,
+    large: Annotated[bool, typer.Option("--large", help="Use sizes that a compiler has to cut up.")] = False,
     calls: Annotated[bool, typer.Option("--calls", help="Run generated calls of single operators instead.")] = False,
     reached: Annotated[
         Path | None, typer.Option(metavar="RUN", help="A run with --et-coverage: favour the lines that it missed.")
@@ -43,7 +44,8 @@ def fuzz(
         raise UsageError("say when to stop, with --graphs N or --minutes M")
     if minutes is not None and not 0 < minutes < math.inf:
         raise UsageError(f"--minutes {minutes}: give a number above 0")
-    if calls and (dynamic or channels_last or float16):
+    switches = dict(zip(OPTIONS, (dynamic, channels_last, float16, large), strict=True))
+    if calls and any(switches.values()):
         raise UsageError("--calls chooses sizes, layouts and dtypes by itself. Leave out the options for networks.")
     watch_reads()  # a file that the flow reads must not change either, if the run is to go on later
     chosen = one_flow(flow, "Fuzz")
@@ -55,7 +57,7 @@ def fuzz(
 
     catalogue = load_catalogue()
     lines = combine(load_parts(reached)).lines if reached else {}
-    options = tuple(name for name, is_on in zip(OPTIONS, (dynamic, channels_last, float16), strict=True) if is_on)
+    options = tuple(name for name, is_on in switches.items() if is_on)
     if calls:
         options = (CALLS,)
     versions = {name: importlib.metadata.version(name) for name in ("executorch", "torch")}

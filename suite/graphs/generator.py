@@ -1,5 +1,6 @@
 """From an id to its network, and to the case that runs it."""
 
+import math
 from functools import partial
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from etsuite.cases.case import GENERATED, Case, Subject
 from etsuite.cases.values import between
 from etsuite.graphs.ids import GraphId
-from etsuite.graphs.network import BATCH, HIGH, LOW, Network, Unfit, Value
+from etsuite.graphs.network import BATCH, HIGH, LARGE, LOW, SMALL, Network, Unfit, Value
 from etsuite.graphs.rules import RULES
 from etsuite.sketch.graph import Ref, Sketch, Values, laid_out
 from etsuite.sketch.render import build_subject
@@ -17,15 +18,12 @@ _TRIES = 300  # of rules, for one network
 
 
 def network_of(graph: GraphId) -> Network:
-    net = Network(f"v{graph.version}-{graph.number}", "dynamic" in graph.options)
+    is_large = "large" in graph.options
+    net = Network(f"v{graph.version}-{graph.number}", "dynamic" in graph.options, LARGE if is_large else SMALL)
     rules = [rule for rule in RULES if rule.since <= graph.version for _ in range(rule.weight)]
     # Most are small: they cost less to run and to shrink, and most faults need only a few operators.
     wanted = FEWEST + net.pick(*range(net.pick(5, 8, 8, 12, 12, MOST - FEWEST + 1)))
-    shape = [BATCH if net.dynamic else net.pick(1, 1, 2, 3)]
-    for _ in range(3 if "channels_last" in graph.options else net.pick(1, 2, 2, 2, 3, 3, 3, 3, 3, 4)):
-        shape.append(net.size(*shape[1:]) if len(shape) < 4 else 2)
-    if len(shape) == 2:
-        shape[1] += 4
+    shape = _image_shape(net) if is_large else _any_shape(net, "channels_last" in graph.options)
     net.values.append(net.input(*shape))
 
     for _ in range(_TRIES):
@@ -38,6 +36,23 @@ def network_of(graph: GraphId) -> Network:
                 raise Unfit
             net.values += made if isinstance(made, list) else [made]
     return net
+
+
+def _any_shape(net: Network, is_image: bool) -> list[int]:
+    shape = [BATCH if net.dynamic else net.pick(1, 1, 2, 3)]
+    for _ in range(3 if is_image else net.pick(1, 2, 2, 2, 3, 3, 3, 3, 3, 4)):
+        shape.append(net.size(*shape[1:]) if len(shape) < 4 else 2)
+    if len(shape) == 2:
+        shape[1] += 4
+    return shape
+
+
+def _image_shape(net: Network) -> list[int]:
+    """Return a shape of rank 4 that leaves room for the values to grow."""
+    while True:
+        shape = [BATCH if net.dynamic else net.pick(1, 1, 1, 2), net.size(), net.size(), net.size()]
+        if 3 * math.prod(shape) in net.scale.elements:
+            return shape
 
 
 def _operand(net: Network) -> Value:

@@ -8,7 +8,7 @@ from etsuite.flow.registry import UsageError
 
 PREFIX = "graph["
 VERSION = 1  # A change to what an id gives needs a new version. The graphs of earlier ones stay as they are.
-OPTIONS = ("dynamic", "channels_last", "float16")
+OPTIONS = ("dynamic", "channels_last", "float16", "large")
 MOST_GRAPHS = 10_000  # in one range
 _ID = re.compile(r"graph\[v([1-9]\d{0,3})-(\d{1,24})(?:\.\.(\d{1,24}))?((?:-\w+)*)\]", re.ASCII)
 

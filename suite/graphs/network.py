@@ -21,8 +21,6 @@ T = TypeVar("T")
 LOW, HIGH = -2.0, 3.0  # of the inputs
 BATCH = 3  # the example size of a dynamic batch
 _OTHER_BATCH = 5
-_SIZES = (2, 3, 4, 5, 6, 7, 8, 9, 10, 12)
-_ELEMENTS = range(4, 3000)
 _RANKS = range(2, 6)
 _LEAST_SPREAD, _LARGEST_VALUE = 0.05, 40.0
 _MOST_NOISE = 0.1  # of a value's spread, once every operator has rounded to 8 bits
@@ -44,8 +42,33 @@ class Value:
         return len(self.shape)
 
 
+@dataclass(frozen=True)
+class Scale:
+    """What the sizes in a network are chosen from. One that stands twice is chosen twice as often."""
+
+    sizes: tuple[int, ...]  # of a dimension
+    kernels: tuple[int, ...]
+    strides: tuple[int, ...]
+    windows: tuple[int, ...]  # of a pool
+    elements: range  # of a value
+    most_products: float = math.inf  # of a convolution, since a reference model takes a second for a few million
+
+
+SMALL = Scale((2, 3, 4, 5, 6, 7, 8, 9, 10, 12), (1, 1, 2, 3, 3), (1, 1, 1, 2, 3), (2, 2, 3), range(4, 3000))
+# Past the blocks of an accelerator, which are 8 to 64 wide, and mostly no multiple of them.
+LARGE = Scale(
+    sizes=(3, 8, 13, 16, 17, 24, 31, 33, 40, 48, 67, 100),
+    kernels=(1, 1, 1, 2, 3, 3, 3, 5, 9),
+    strides=(1, 1, 1, 1, 2, 2, 3, 4),
+    windows=(2, 2, 3, 3, 5, 9),
+    elements=range(4, 120_000),
+    most_products=12e6,
+)
+
+
 class Network:
-    def __init__(self, seed: str, dynamic: bool = False) -> None:
+    def __init__(self, seed: str, dynamic: bool = False, scale: Scale = SMALL) -> None:
+        self.scale = scale
         self.dynamic = dynamic  # then the first dimension of the inputs is a batch of any size
         self.steps: list[Step] = []
         self.inputs: dict[str, Value] = {}
@@ -79,7 +102,7 @@ class Network:
         """Mostly unlike the sizes beside it, so that swapped dimensions show; sometimes equal, so that they run."""
         if beside and self.chance(0.2):
             return self.pick(*beside)
-        return self.pick(*(size for size in _SIZES if size not in beside))
+        return self.pick(*(size for size in self.scale.sizes if size not in beside))
 
     def dim(self, x: Value) -> int:
         """A dimension, which is seldom the batch and sometimes counted from the end."""
@@ -165,7 +188,7 @@ class Network:
 
     def _require_alive(self, exact: torch.Tensor, rounded: torch.Tensor) -> torch.Tensor:
         """A value that is constant proves nothing, and one that magnifies rounding errors gives false alarms."""
-        if exact.numel() not in _ELEMENTS or exact.dim() not in _RANKS:
+        if exact.numel() not in self.scale.elements or exact.dim() not in _RANKS:
             raise Unfit
         spread, rounded = float(exact.std()), self._with_rounding(rounded)
         noise = float(torch.dist(exact, rounded)) / exact.numel() ** 0.5

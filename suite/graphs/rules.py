@@ -55,7 +55,10 @@ def _filters(net: Network, x: Value) -> tuple[int, int, list[int]]:
     channels = x.shape[1]
     groups = net.pick(1, 1, 1, 1, channels, channels, 1 if channels % 2 else 2)
     out = net.size(channels) if groups == 1 else groups * net.pick(1, 1, 2, 3)
-    return groups, out, net.picks(x.rank - 2, 1, 1, 2, 3, 3)
+    kernel = net.picks(x.rank - 2, *net.scale.kernels)
+    if math.prod(x.shape) * out // groups * math.prod(kernel) > net.scale.most_products:
+        raise Unfit
+    return groups, out, kernel
 
 
 # Layers
@@ -65,7 +68,7 @@ def _filters(net: Network, x: Value) -> tuple[int, int, list[int]]:
 def convolution(net: Network, x: Value) -> Value:
     (groups, out, kernel), dims = _filters(net, x), x.rank - 2
     padding = [size // 2 for size in kernel] if net.chance(0.5) else net.picks(dims, 0, 0, 1, 2)
-    stride, dilation = net.picks(dims, 1, 1, 1, 2, 3), net.picks(dims, 1, 1, 1, 1, 2)
+    stride, dilation = net.picks(dims, *net.scale.strides), net.picks(dims, 1, 1, 1, 1, 2)
     weight = net.weight(out, x.shape[1] // groups, *kernel)
     return net.call(f"conv{dims}d", x, weight, net.optional_bias(out), stride, padding, dilation, groups)
 
@@ -133,7 +136,7 @@ def group_norm(net: Network, x: Value) -> Value:
 @rule(4, ranks=(3, 4))
 def max_pool(net: Network, x: Value) -> Value:
     dims = x.rank - 2
-    window = net.picks(dims, 2, 2, 3), net.picks(dims, 1, 2, 2), net.picks(dims, 0, 0, 1)
+    window = net.picks(dims, *net.scale.windows), net.picks(dims, 1, 2, 2), net.picks(dims, 0, 0, 1)
     return net.call(f"max_pool{dims}d", x, *window, [1] * dims, net.chance(0.15))
 
 
@@ -142,7 +145,7 @@ def average_pool(net: Network, x: Value) -> Value:
     dims = x.rank - 2
     if net.chance(0.3):
         return net.call(f"adaptive_avg_pool{dims}d", x, net.picks(dims, 1, 1, 2, 3))
-    window = net.picks(dims, 2, 2, 3), net.picks(dims, 1, 2, 2), net.picks(dims, 0, 0, 1)
+    window = net.picks(dims, *net.scale.windows), net.picks(dims, 1, 2, 2), net.picks(dims, 0, 0, 1)
     return net.call(f"avg_pool{dims}d", x, *window, net.chance(0.15), net.chance(0.5))
 
 

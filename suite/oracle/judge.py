@@ -13,13 +13,15 @@ import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from etsuite.evaluator.replay import Outputs
 from etsuite.oracle.finding import Finding, figures, pooled, rms, snr_db, special_values, worst_figures, wrong_elements
-from etsuite.oracle.floats import judge_float, limit_for, typical
+from etsuite.oracle.float_runs import Wanted, judge_with_fewest_runs
+from etsuite.oracle.floats import limit_for, typical
 from etsuite.oracle.quantized import Samples, is_one_operator, judge_agreement, judge_chain, judge_loss, judge_parts
 from etsuite.oracle.quantized_reference import QuantizedReference
 from etsuite.oracle.reference import Reference
@@ -29,10 +31,6 @@ from etsuite.reports.results.record import AFTER_QUANTIZING
 
 _MOSTLY_NOISE_DB = 40.0  # where eager is further than this from float64, an output may be nothing but rounding errors
 _DRAWS, _DRAWS_IF_LARGE = 32, 12  # of other roundings
-_CLEAR_PASS = 0.25  # of the bound
-_QUICK_DRAWS = 2  # as many as a large case gets in float64: one for its inputs, and one for its operators
-_FAR_WORSE = 300.0  # times eager's error
-_PASS_WITHOUT_FLOAT64 = 0.95  # of the bound, since that run can make an element a little smaller
 
 
 @dataclass(frozen=True)
@@ -339,69 +337,14 @@ class Oracle:
     def _judge_as_it_is(self, actual: torch.Tensor, sample: int, output: int, thorough: bool) -> Finding:
         selection, model = self._selection(sample, output), self._model(sample, output)
         if model.is_floating_point() and not _is_index(selection):
-            return self._judge_float(actual, sample, output, thorough)
+            exact = partial(self._exact, sample, output)
+            wanted = Wanted(self._reference, sample, output, model, exact, is_reordered=bool(selection))
+            return judge_with_fewest_runs(actual, wanted, self.dtype, thorough)
         slack = 0.0
         if selection and selection.source.is_floating_point():
             # Values that differ by less than the precision are tied too.
             slack = min(limit_for(self.dtype), 8) * torch.finfo(self.dtype).eps * typical(selection.source)
         return _judge_exactly(actual, model, selection, slack)
-
-    def _judge_float(self, actual: torch.Tensor, sample: int, output: int, thorough: bool) -> Finding:
-        """Judge floats, with as few runs of the model as it takes.
-
-        Slopes and the float64 run can only widen the bound, so a clear pass does without them.
-        """
-        reference, model = self._reference, self._model(sample, output)
-        is_reordered = bool(self._selection(sample, output))  # then the slopes belong to other elements
-
-        def judged(exact: torch.Tensor, *slopes: torch.Tensor | None) -> Finding:
-            usable = [slope for slope in slopes if slope is not None and slope.shape == model.shape]
-            steepest = None
-            if usable and not is_reordered:
-                steepest = torch.stack(usable).amax(0)
-            return judge_float(actual, model, exact, steepest, self.dtype, reference.longest_sum)
-
-        def quick(draws: int) -> list[torch.Tensor | None]:
-            return [reference.quick_slopes(draw)[sample][output] for draw in range(draws)]
-
-        is_costly = reference.is_large and reference.dtype == torch.float32
-        if is_costly and not reference.has_exact:
-            finding = judged(model)
-            if _is_under(finding, _CLEAR_PASS) or not thorough:
-                return finding
-            for draws in range(1, _QUICK_DRAWS + 1):
-                finding = judged(model, *quick(draws))
-                if _is_under(finding, _PASS_WITHOUT_FLOAT64):
-                    return finding
-
-        exact = self._exact(sample, output)
-        finding = judged(exact)
-        if finding.ratio is None:  # NaN or infinities differ, and no bound excuses that
-            return finding
-        if finding.ratio < _CLEAR_PASS or (reference.is_large and not thorough):
-            return finding
-        if is_costly:
-            finding = judged(exact, *quick(_QUICK_DRAWS))
-            if finding.passes or (
-                quick(1)[0] is not None and _is_far_worse_than_eager(actual, model, exact, self.dtype)
-            ):
-                return finding
-        finding = judged(exact, reference.slopes[sample][output])
-        if finding.passes or not thorough:
-            return finding
-        return judged(exact, reference.slopes[sample][output], reference.inner_slopes[sample][output])
-
-
-def _is_under(finding: Finding, ratio: float) -> bool:
-    return finding.ratio is not None and finding.ratio < ratio
-
-
-def _is_far_worse_than_eager(
-    actual: torch.Tensor, model: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype
-) -> bool:
-    """Return whether an error is too large for the roundings inside operators to explain. Eager makes those too."""
-    got, eager, right = pooled([actual], [model], [exact])
-    return rms(got - right) > _FAR_WORSE * max(rms(eager - right), torch.finfo(dtype).eps * rms(right))
 
 
 def _worst_of(findings: list[Finding]) -> Finding:

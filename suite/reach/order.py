@@ -28,6 +28,7 @@ _NAMED_DTYPE = 0.2  # is added for a dtype of the edit, whatever the operator
 _BY_TAG = {
     "empty": 0.3, "nonfinite": 0.3, "float64": 0.2, "bfloat16": 0.35, "float16": 0.7, "int8": 0.4, "uint8": 0.4,
     "int16": 0.4, "int32": 0.6, "int64": 0.4, "bool": 0.5, "dynamic": 0.7, "high_rank": 0.8, "large_int": 0.5,
+    "big": 0.4,
 }  # fmt: skip
 _GENERATED = 0.6  # someone had a reason to write any other case
 _BY_VERDICT: dict[str, float] = {**dict.fromkeys(FAILING, 0.03), "unsupported": 0.1, "fallback": 0.6}

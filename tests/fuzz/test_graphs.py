@@ -15,7 +15,7 @@ def test_released_ids_keep_their_networks():
     assert hashlib.sha256(text.encode()).hexdigest()[:16] == "0ac55289d43135a9"
 
 
-@pytest.mark.parametrize("options", [(), ("dynamic",), ("channels_last",), ("float16",)])
+@pytest.mark.parametrize("options", [(), ("dynamic",), ("channels_last",), ("float16",), ("large",)])
 def test_networks_run_and_their_values_are_finite_and_alive(options):
     for number in range(100, 115):
         assert 3 <= len(graph_of(network_of(GraphId(number, options)).steps)) <= 30
@@ -23,6 +23,14 @@ def test_networks_run_and_their_values_are_finite_and_alive(options):
         first, second = (subject.module(*sample) for sample in subject.samples[:2])
         assert all(output.isfinite().all() and output.any() for output in first)
         assert not all(map(torch.equal, first, second))
+
+
+def test_large_networks_have_more_channels_than_a_block_and_kernels_and_strides_that_must_be_split():
+    networks = [network_of(GraphId(number, ("large",))) for number in range(40)]
+    convolutions = [(net, step) for net in networks for step in net.steps if step.target == "aten.conv2d.default"]
+    filters = [net.constants[step.args[1].name].value.shape for net, step in convolutions]
+    assert max(shape[0] for shape in filters) > 64 and max(shape[2] for shape in filters) > 8
+    assert max(max(step.args[3]) for _, step in convolutions if len(step.args) > 3) > 3
 
 
 def test_an_id_may_be_a_range_with_options_in_any_order_and_letter_case():
