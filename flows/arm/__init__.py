@@ -85,6 +85,7 @@ def ethos_u_flow(
     *,
     memory_mode: str | None = None,
     system_config: str | None = None,
+    arena_kb: int | None = None,
     **options: Any,
 ) -> TestFlow:
     """It runs on `board` if the environment configures that simulator. `options` are those of `arm_flow`."""
@@ -99,7 +100,7 @@ def ethos_u_flow(
             "several_methods": True,
             "description": f"{compiled}, run on {simulator.name}",
         }
-    spec = partial(specs.ethos_u, target, memory_mode=memory_mode, system_config=system_config)
+    spec = partial(specs.ethos_u, target, memory_mode=memory_mode, system_config=system_config, arena_kb=arena_kb)
     return arm_flow(name, spec, **(defaults | options))
 
 
@@ -150,6 +151,7 @@ def _ethos_u(npu: str, suffix: str = "", **fixed: Any) -> TestFlow:
         Option("memory_mode", modes, "where Vela puts the weights and the activations"),
         Option("system_config", [f"Ethos_{npu.upper()}_{system}" for system in systems], "the clock and the memories"),
         _PER_CHANNEL,
+        Option("arena_kb", [None, 1024, 512, 256, 128, 64, 32, 16], "SRAM that Vela tries to stay within"),
     )
 
 

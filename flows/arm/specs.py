@@ -14,14 +14,21 @@ def tosa(version: str) -> Any:
     return TosaCompileSpec(version)
 
 
-def ethos_u(target: str, *, memory_mode: str | None = None, system_config: str | None = None) -> Any:
-    """With the memory of ExecuTorch's runner on a Corstone board. Left alone, Vela plans for 4 GiB of SRAM or more."""
+def ethos_u(
+    target: str, *, memory_mode: str | None = None, system_config: str | None = None, arena_kb: int | None = None
+) -> Any:
+    """Return a spec with the memory of ExecuTorch's runner on a Corstone board.
+
+    Left alone, Vela plans for 4 GiB of SRAM or more. With `arena_kb`, it tries to stay within so many KiB.
+    """
     from executorch.backends.arm.ethosu import EthosUCompileSpec
 
     memory_mode = memory_mode or ("Dedicated_Sram_384KB" if "u65" in target.lower() else "Shared_Sram")
     # With dedicated SRAM the activations are in DRAM, and the memory mode itself gives the size of the SRAM.
     dedicated = memory_mode.startswith("Dedicated_Sram")
-    flags = [] if dedicated else [f"--arena-cache-size={_SRAM_POOL}"]
+    flags = []
+    if arena_kb or not dedicated:
+        flags.append(f"--arena-cache-size={1024 * arena_kb if arena_kb else _SRAM_POOL}")
     spec = EthosUCompileSpec(target, system_config=system_config, memory_mode=memory_mode, extra_flags=flags)
     spec.max_scratch_size = _DRAM_POOL if dedicated else _SRAM_POOL  # no argument before executorch 1.6
     return spec

@@ -47,6 +47,16 @@ def test_sram_and_flash_follow_the_memory_mode(run):
     assert "vela_dram_bytes" not in shared
 
 
+def test_tight_memory_makes_vela_run_layers_in_stripes_and_the_answer_stays_right(run):
+    def build():
+        layers = torch.nn.Conv2d(3, 48, 1), torch.nn.Conv2d(48, 48, 3, groups=48), torch.nn.Conv2d(48, 4, 1)
+        return torch.nn.Sequential(*layers), (torch.randn(1, 3, 40, 40),)
+
+    result = run("arm_ethos_u55+arena_kb=32", build)
+    assert (result.verdict, result.evidence) == ("pass", "emulator"), result.message
+    assert result.metrics["vela_sram_bytes"] < 48 * 40 * 40  # what the first layer gives
+
+
 def test_16_bit_activations_are_held_to_16_bits(run, registry):
     class Rounding(ArmRunner):
         def run(self, trial, samples):
