@@ -19,10 +19,6 @@ _INPUT_TYPES = ("torch.int8", "torch.uint8", "torch.int16", "torch.int32", "torc
 _WITHOUT_CACHE = ("Shared_Sram", "Sram_Only")
 
 
-class ContradictsGraph(IllegalProgram):
-    """The blob contradicts the TOSA graph that Vela was given. No reading of the commands is needed to see it."""
-
-
 def compiler_flag(compile_specs: Mapping[str, bytes], name: str) -> str:
     """Return the value that Vela got for a flag, or an empty string."""
     values = re.findall(rf"(?:^|\s)--{name}[= ](\S+)", compile_specs.get("compile_flags", b"").decode(errors="replace"))
@@ -126,7 +122,7 @@ class CrossCheck:
         expected = execute_tosa(graph, arguments)  # first, since Vela is not to blame for a graph that is invalid
         listed, needed = (len(emulated.blob.inputs), len(emulated.blob.outputs)), count_tensors(graph)
         if listed != needed:
-            raise ContradictsGraph(f"the TOSA graph has {_ports(*needed)}, and Vela's blob lists {_ports(*listed)}")
+            raise IllegalProgram(f"the TOSA graph has {_ports(*needed)}, and Vela's blob lists {_ports(*listed)}")
         if not self.emulates:
             return expected
         try:

@@ -14,7 +14,7 @@ from etsuite.flow.progress import Stop
 from etsuite.flow.runners import DelegateModel, HostRuntime, ran_in_runtime, run_on
 from etsuite.flows.arm import vgf
 from etsuite.flows.arm.emulator.errors import BadBlob, IllegalProgram, NotModelled
-from etsuite.flows.arm.ethos_u import ContradictsGraph, CrossCheck, EmulatedDelegate, compiler_flag
+from etsuite.flows.arm.ethos_u import CrossCheck, EmulatedDelegate, compiler_flag
 from etsuite.flows.arm.lowering import ETHOS_U, vela_input
 from etsuite.flows.arm.reference_model import execute_tosa, load_tosa
 from etsuite.reports.results.record import Culprit, Evidence, Result
@@ -86,10 +86,9 @@ class EthosURunner:
         except (BadBlob, IllegalProgram) as error:
             if trial.is_shipped and isinstance(error, BadBlob):
                 raise Stop("invalid", str(error), at_fault="case") from None
-            culprit = _vela(confirmed=isinstance(error, ContradictsGraph))
-            raise Stop("error", str(error), at_fault="backend", culprit=culprit) from error
+            raise Stop("error", str(error), at_fault="backend", culprit=_vela()) from error
         if checked.difference:
-            trial.note_execution(objection=Objection(checked.difference, _vela(confirmed=False)))
+            trial.note_execution(objection=Objection(checked.difference, _vela()))
         elif checked.not_modelled and checked.emulates:
             unproven = _not_modelled(checked.not_modelled)
             trial.note_execution(evidence="reference", runner=REFERENCE_MODEL, unproven=unproven)
@@ -100,11 +99,11 @@ def _not_modelled(what: str) -> str:
     return f"Vela's output was not run, since the emulator does not model {what}"
 
 
-def _vela(confirmed: bool) -> Culprit:
-    """Vela's core is compiled, so the place is where ExecuTorch enters it."""
+def _vela() -> Culprit:
+    """Return Vela as a suspect: ExecuTorch packs its output. Its core is compiled, so the place is its entry."""
     from ethosu.vela import vela
 
-    return Culprit(VELA, "ethosu/vela/vela.py", vela.main.__code__.co_firstlineno, confirmed)
+    return Culprit(VELA, "ethosu/vela/vela.py", vela.main.__code__.co_firstlineno, confirmed=False)
 
 
 # The steps of repro scripts. Their `load` takes the folder with Vela's files, and the delegate.

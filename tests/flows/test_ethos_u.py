@@ -40,10 +40,10 @@ def test_a_program_that_vela_gets_wrong_fails_and_its_twin_passes(run, function,
 
 
 @pytest.mark.parametrize("flow", ["arm_ethos_u55", "arm_ethos_u85"])
-def test_a_blob_that_lacks_an_output_of_its_graph_confirms_vela(run, flow):
+def test_a_blob_that_lacks_an_output_of_its_graph_makes_vela_the_suspect(run, flow):
     result = run(flow, "lost_output")
     assert result.message == "the TOSA graph has 1 input and 2 outputs, and Vela's blob lists 1 input and 1 output"
-    assert (result.verdict, result.culprit.name, result.culprit.confirmed) == ("error", "Vela", True)
+    assert (result.verdict, result.culprit.name, result.culprit.confirmed) == ("error", "Vela", False)
 
 
 @pytest.mark.parametrize(
