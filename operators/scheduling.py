@@ -17,7 +17,7 @@ from etsuite.operators._chain import CONV, PAD, TRANSPOSED, chain, same, step
 from etsuite.operators._declare import forms
 
 
-def family(name: str, **calls: Call) -> Cases:
+def family(name: str, **calls: Any) -> Cases:
     return forms(name, None, tags=["big"], **calls)
 
 

@@ -30,7 +30,8 @@ def headline(diff: Diff) -> str:
         parts.append("No verdict on regressions" if diff.gaps else "Nothing regressed")
     if diff.causes:
         parts.append(count(len(distinct(diff.causes)), "cause"))
-    parts += [f"{name} {old} to {new}" for name, old, new in setup(diff).rows if name == "executorch"]
+    suspects = {"executorch", *diff.run.info.backend_tools} - {"etsuite"}
+    parts += [f"{name} {old} to {new}" for name, old, new in setup(diff).rows if name in suspects and old and new]
     return ", ".join(parts)
 
 

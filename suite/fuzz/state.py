@@ -22,6 +22,7 @@ class Cause(msgspec.Struct, kw_only=True):
     result: Result  # of the shrunken graph
     graphs: list[dict[str, Node]]  # every shrunken graph that showed it. The script has the first
     culprit: Culprit | None = None
+    shows_in: Culprit | None = None  # the pass or visitor in which it shows, if the culprit is other code
     suspects: list[str] = []
     is_minimal: bool = False  # the first graph fails only with all its operators
     triggers: list[str] = []  # those without which it passes

@@ -164,6 +164,7 @@ def _as_cause(search: Search, explanation: Explanation) -> Cause:
         result=search.result,
         graphs=[graph_of(search.sketch.steps)],
         culprit=explanation.culprit,
+        shows_in=explanation.shows_in,
         suspects=[other.name for other in explanation.suspects],
         is_minimal=search.graph_is_minimal,
     )
@@ -179,7 +180,7 @@ def _look_up(cause: Cause, catalogue: Catalogue, takes: Takes | None) -> None:
 
 def _blamed(cause: Cause) -> list[str]:
     """A suspect does not count: most passes that touch a graph are suspects, and some have a known fault."""
-    return [cause.culprit.name] if cause.culprit else []
+    return [code.name for code in (cause.culprit, cause.shows_in) if code]
 
 
 def _has_graph(cause: Cause, graph: Graph) -> bool:

@@ -54,8 +54,7 @@ class Experiments:
             return None
         if is_error:
             return self._look_up(search, [])
-        culprit = self._reducer.explain(self._job.case, self._job.seed, search).culprit
-        return self._look_up(search, [culprit.name] if culprit else [])
+        return self._look_up(search, self._reducer.explain(self._job.case, self._job.seed, search).blamed)
 
     def _look_up(self, search: Search, blamed: list[str]) -> Fault | None:
         twins = Twins(self._reducer.pool, self._job, search.result.stage, search.sketch)
