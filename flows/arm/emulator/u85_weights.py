@@ -21,8 +21,8 @@ def read_weights(order: U85WeightOrder, streams: Sequence[bytes]) -> np.ndarray:
     needed = sum(math.prod(shape) for _, shape in parts)
     if order.is_fast:
         turn = _round(order) * _input_group(order) * order.micro_depth // order.cores
-        values = unpack_fast(streams[0], needed * order.cores).reshape(-1, order.cores, turn)
-        values = values.swapaxes(0, 1).reshape(order.cores, needed)
+        turns = unpack_fast(streams[0], needed * order.cores).reshape(-1, order.cores, turn)
+        values = turns.swapaxes(0, 1).reshape(order.cores, needed)
     else:
         values = np.stack([decompress_exactly(stream, needed) for stream in streams])
     if order.is_sparse and (np.count_nonzero(values.reshape(-1, 4), 1).max() > 2 or np.abs(values).max() > 127):
