@@ -62,11 +62,12 @@ def test_every_case_runs_in_eager_and_its_tags_foretell_zeros_and_nans(corpus: d
 def test_a_sample_of_the_cases_exports(corpus: dict[str, Case]) -> None:
     chosen = random.Random(0).sample(sorted(corpus), 60)
     programs = []
-    stages = (*DEFAULT_STAGES[:2], ("keep", lambda trial: programs.append(trial.float_program)))
+    stages = (*DEFAULT_STAGES[:2], ("keep", lambda trial: programs.append(trial.float_export.methods)))
     results = [execute(Job(corpus[name], NO_BACKEND, stages=stages)) for name in chosen]
     # A job that passes all its stages, and has none that judges it, is `not_run`.
     assert [(result.case, result.verdict, result.message) for result in results if result.verdict != "not_run"] == []
-    assert [type(program) for program in programs] == [torch.export.ExportedProgram] * len(chosen)
+    kinds = [set(map(type, by_method.values())) for by_method in programs]
+    assert kinds == [{torch.export.ExportedProgram}] * len(chosen)
 
 
 def test_every_forward_core_overload_is_in_an_exported_case_or_has_a_reason(corpus: dict[str, Case]) -> None:
