@@ -12,6 +12,7 @@ import sys
 import sysconfig
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -33,14 +34,14 @@ class Timing:
     largest_gb: float  # the largest single process
 
 
-def measure(args: list[str], cores: int = 1, python: str = sys.executable, **env: str) -> Timing:
+def measure(args: list[str], cores: int = 1, python: str = sys.executable, first_core: int = 0, **env: str) -> Timing:
     with tempfile.TemporaryDirectory() as folder:
         stamps = Path(folder, "stamps")
         path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
         imports = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
         env = os.environ | {"STOPWATCH": str(stamps), "PYTHONPATH": imports, "PATH": path, "OMP_NUM_THREADS": "1"} | env
         command = [python, "-m", "pytest", "-p", "stopwatch", "-p", "no:cacheprovider", "--noconftest", *args]
-        chosen = sorted(os.sched_getaffinity(0))[:cores]
+        chosen = sorted(os.sched_getaffinity(0))[first_core : first_core + cores]
         started, peak, largest = time.time(), 0, 0
         with open(Path(folder, "log"), "w") as log:
             process = psutil.Popen(
@@ -75,9 +76,12 @@ def peer(*flows: str) -> None:
 
 
 def against(python: str, *flows: str) -> None:
+    """Both run at once, each on a core, since the speed of a shared machine changes from minute to minute."""
     for flow in flows or ("xnnpack", "arm_ethos_u55"):
         args = [str(HERE / "small_cases.py"), "--flow", flow, *OURS]
-        theirs, ours = measure(args, python=python), measure(args)
+        with ThreadPoolExecutor() as pool:
+            other = pool.submit(measure, args, python=python, first_core=1)
+            ours, theirs = measure(args), other.result()
         pairs = {"a warm case": [statistics.mean(t.gaps) for t in (theirs, ours)], "start": [theirs.first, ours.first]}
         cells = [f"{name} {a:.2f} / {b:.2f} s = {a / b:.2f}x" for name, (a, b) in pairs.items()]
         print(f"{flow}: {'; '.join(cells)}", flush=True)
