@@ -18,8 +18,8 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from etsuite.flows.arm.emulator.blob import Blob, Port, read_driver_actions
 from etsuite.flows.arm.emulator.npu import Npu
+from etsuite.flows.arm.vela.compiling import read_output
 
 MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 TARGETS = [f"ethos-{npu}-{macs}" for npu, counts in MACS.items() for macs in counts]
@@ -231,15 +231,7 @@ def compile_for(target, model):
     if "u85" in target:  # with the weights in SRAM, Vela often chooses the fast decoder
         options += ["--config=Arm/vela.ini", "--system-config=Ethos_U85_SYS_DRAM_Mid", "--memory-mode=Sram_Only"]
     subprocess.run([vela, *options, model], check=True, stdout=subprocess.DEVNULL)
-    raw = np.load(model.with_name(f"{model.stem}_vela.npz"))
-
-    def ports(kind):
-        columns = (raw[f"{kind}_{name}"].tolist() for name in ("shape", "elem_size", "offset", "region"))
-        return [Port(tuple(shape), *rest) for shape, *rest in zip(*columns, strict=True)]
-
-    npu, stream = read_driver_actions(raw["cmd_data"].tobytes())
-    weights, scratch_size = raw["weight_data"].tobytes(), int(raw["scratch_shape"][0])
-    return Blob(npu, stream, weights, scratch_size, ports("input"), ports("output"))
+    return read_output(model.with_name(f"{model.stem}_vela.npz"))
 
 
 def reference_runs(model):

@@ -22,9 +22,9 @@ import numpy
 
 from etsuite.flow.registry import Registry
 from etsuite.flows.arm import ethos_u
-from etsuite.flows.arm.emulator.blob import Blob, Port, read_driver_actions
 from etsuite.flows.arm.reference_model import execute_tosa
 from etsuite.flows.arm.runner import ArmRunner, target_of
+from etsuite.flows.arm.vela.compiling import read_output
 from etsuite.steps.delegate_models import in_memory_order
 
 _FLOW, _FOLDER = "ETSUITE_BENCHMARK_FLOW", "ETSUITE_BENCHMARK_FOLDER"
@@ -110,17 +110,7 @@ def compiled(program, setting):
                 os._exit(0)
         os.waitpid(child, 0)
         output = Path(folder, "in_vela.npz")
-        return _blob_of(numpy.load(output)) if output.exists() else None
-
-
-def _blob_of(arrays):
-    def ports(kind):
-        columns = (arrays[f"{kind}_{name}"].tolist() for name in ("shape", "elem_size", "offset", "region"))
-        return [Port(tuple(shape), *rest) for shape, *rest in zip(*columns, strict=True)]
-
-    target, stream = read_driver_actions(arrays["cmd_data"].tobytes())
-    scratch = int(arrays["scratch_shape"][0])
-    return Blob(target, stream, arrays["weight_data"].tobytes(), scratch, ports("input"), ports("output"))
+        return read_output(output) if output.exists() else None
 
 
 class Keeping(ArmRunner):
