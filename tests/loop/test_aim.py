@@ -57,6 +57,20 @@ def test_the_aimed_operator_goes_first_and_its_case_with_a_word_of_the_edit_befo
     assert order[:3] == ["gelu[keepdim]", "gelu[approximate]", "gelu[plain]"]
 
 
+def test_a_word_of_the_edit_does_not_keep_all_other_cases_waiting():
+    prospects = [Prospect(f"gelu[keepdim-{number}]", ("gelu",), seconds=1.5) for number in range(100)]
+    prospects += [Prospect(f"gelu[other-{number}]", ("gelu",)) for number in range(100)]
+    first = most_telling_first(prospects, aim_of("node.pad()", "node.pad(keepdim)"))[:100]
+    assert "keepdim" in first[0]
+    assert sum("other" in case for case in first) > 20
+
+
+def test_an_edit_that_speaks_of_a_dtype_puts_the_other_dtypes_first():
+    prospects = [Prospect("gelu[plain]", ("gelu",)), Prospect("gelu[half]", ("gelu",), frozenset({"float16"}))]
+    assert most_telling_first(prospects, aim_of("node.pad()", "node.pad(1)"))[0] == "gelu[plain]"
+    assert most_telling_first(prospects, aim_of("node.pad()", "node.pad(node.dtype)"))[0] == "gelu[half]"
+
+
 def test_a_declined_case_goes_first_only_after_an_edit_to_the_partitioner():
     prospects = [Prospect("gelu[a]", ("gelu",), verdict="pass"), Prospect("gelu[b]", ("gelu",), verdict="unsupported")]
     for file, first in (("npu/rewrite.py", "gelu[a]"), ("npu/partition/rules.py", "gelu[b]")):
