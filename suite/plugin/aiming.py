@@ -17,6 +17,7 @@ from etsuite.plugin.messages import Shared
 from etsuite.plugin.planning import MODEL_COST
 from etsuite.reach.aim import Aim
 from etsuite.reach.order import Prospect, most_telling_first
+from etsuite.reports.results.record import FAILING
 from etsuite.reports.results.text import count, some
 
 if TYPE_CHECKING:
@@ -129,26 +130,32 @@ def rank_and_add(
     aimed = [op for op in operators if aim.weight_of(op) >= _AIMED]
     wanted = set(aimed if worker_minutes is None else (op for op in operators if aim.weight_of(op) > 0))
     extra = {case.id: case for case in spare.values() if not wanted.isdisjoint(map(short_op, case.ops))}
-    generated = {case.id: case for case in _generated(aimed, declared, aim)} if generates else {}
-    generated = {case_id: case for case_id, case in generated.items() if case_id not in collected}
+    calls = _generated(aimed, declared, aim, _poor_starts(declared, known, aim)) if generates else ()
+    generated = {case.id: case for case in calls if case.id not in collected}
     extra |= generated
 
     ranking = rank({**collected, **extra}, known, aim)
     most = _MOST_ADDED if worker_minutes is None else max(_MOST_ADDED, int(worker_minutes * _MOST_ADDED_A_MINUTE))
     ranking.added = [extra[case_id] for case_id in ranking.order if case_id in extra][:most]
     if ranking.added:
-        calls = sum(case.id in generated for case in ranking.added)
-        others = count(len(ranking.added) - calls, "case")
+        made = sum(case.id in generated for case in ranking.added)
+        others = count(len(ranking.added) - made, "case")
         target = some(aimed, 6) or "no operator in particular"
         ranking.lines.append(
-            f"the edits point to {target}: added {others} of other tiers and {count(calls, 'generated call')}"
+            f"the edits point to {target}: added {others} of other tiers and {count(made, 'generated call')}"
         )
     if len(extra) > most and worker_minutes is None:
         ranking.lines.append(f"{len(extra) - most:,} more could be added. --et-minutes runs as many as fit")
     return ranking
 
 
-def _generated(aimed: Sequence[str], declared: Sequence[Case], aim: Aim) -> Iterator[Case]:
+def _poor_starts(declared: Sequence[Case], known: Knowledge, aim: Aim) -> set[str]:
+    """Return the cases whose variants would seldom get to the edit: those that fail, or that the backend declines."""
+    verdicts = FAILING if aim.is_partitioning else {*FAILING, "fallback", "unsupported"}
+    return {case.id for case in declared if known.verdict_of(case.id) in verdicts}
+
+
+def _generated(aimed: Sequence[str], declared: Sequence[Case], aim: Aim, poor_starts: set[str]) -> Iterator[Case]:
     """Yield pairs of choices for the likeliest operators, and single choices for the next and for the nearest cases."""
     from etsuite.cases.generated.crossing import generated_calls, single_choices
 
@@ -159,7 +166,7 @@ def _generated(aimed: Sequence[str], declared: Sequence[Case], aim: Aim) -> Iter
     starts: set[str] = set()
 
     def calls_for(operator: str, pairs: bool) -> list[Case]:
-        made = list(generated_calls(operator, cases_of[operator], pairs=pairs, without=starts))
+        made = list(generated_calls(operator, cases_of[operator], pairs=pairs, without=starts, poor_starts=poor_starts))
         starts.update(split_id(call.id)[0] for call in made)  # an operator may come again, under its other name
         return made
 

@@ -21,6 +21,14 @@ def calls_of(operator, declared):
     return list(generated_calls(operator, [case for case in declared.values() if operator in case.ops]))
 
 
+def test_a_poor_start_gives_way_to_a_case_with_the_same_operands(declared):
+    cases = [case for case in declared.values() if "index_put" in case.ops]
+    assert "index_put[two_indices+broadcast1]" in {call.id for call in generated_calls("index_put", cases)}
+    ids = {call.id for call in generated_calls("index_put", cases, poor_starts={"index_put[two_indices]"})}
+    assert "index_put[two_indices-int32_index+broadcast1]" in ids
+    assert "index_put[two_indices+broadcast1]" not in ids
+
+
 @pytest.mark.parametrize(
     ("operator", "factors"),
     [

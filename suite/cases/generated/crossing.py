@@ -43,23 +43,29 @@ def _case(start: Case, call: Call, labels: Sequence[str]) -> Case | None:
 
 
 def generated_calls(
-    operator: str, declared: Iterable[Case], *, pairs: bool = True, without: Container[str] = ()
+    operator: str,
+    declared: Iterable[Case],
+    *,
+    pairs: bool = True,
+    without: Container[str] = (),
+    poor_starts: Container[str] = (),
 ) -> Iterator[Case]:
     """Yield calls for the declared cases of one operator.
 
     The first case of each overload meets each choice alone, and then every pair of the paired ones. The others, which
-    have other operands, meet each paired choice once. Without `pairs`, there are only the single choices of the very
-    first. No call starts from a case in `without`.
+    have other operands, meet each paired choice alone. Without `pairs`, there are only the single choices of the very
+    first. No call starts from a case in `without`. One in `poor_starts` gives way to any other with such operands.
     """
-    calls = _aten_calls(operator, declared, None if pairs else _RELATIVES)
+    calls = _aten_calls(operator, declared, None if pairs else _RELATIVES, poor_starts)
     overloads: set[str] = set()
     for start, call in _starts(calls)[: _MAX_STARTS if pairs else 1]:
         is_first = name_of(call) not in overloads
         overloads.add(name_of(call))
         if start.id in without:
             continue
-        crossing = _Crossing(start, call, offered(call, list(calls.values())))
-        yield from crossing.singles() if is_first else crossing.singles_together()
+        choices = offered(call, list(calls.values()))
+        crossing = _Crossing(start, call, [choice for choice in choices if is_first or choice.is_paired])
+        yield from crossing.singles()
         if is_first and pairs:
             yield from crossing.pairs()
 
@@ -87,10 +93,11 @@ def random_call(declared: Sequence[Case], number: int) -> Case:
                 return case
 
 
-def _aten_calls(operator: str, declared: Iterable[Case], most: int | None) -> dict[Case, Call]:
+def _aten_calls(operator: str, declared: Iterable[Case], most: int | None, last: Container[str]) -> dict[Case, Call]:
     """Return the cases that are one ATen call, the plainest first."""
     plain = [case for case in declared if len(case.ops) <= _MOST_NAMES and case.tags <= _ORDINARY_TAGS | _DTYPE_TAGS]
     plain.sort(key=lambda case: (not case.tags <= _ORDINARY_TAGS, not case.id.startswith(f"{operator}[")))
+    plain.sort(key=lambda case: case.id in last)
     calls = {case: as_aten_call(case) for case in plain[:most]}
     return {case: call for case, call in calls.items() if call}
 
@@ -120,10 +127,6 @@ class _Crossing:
             return None
         return _case(self._start, self._call, [self._choices[at].label for at in row])
 
-    def _alone(self) -> list[int]:
-        """Return the paired choices that apply by themselves."""
-        return [at for at, choice in enumerate(self._choices) if choice.is_paired and self.case((at,))]
-
     def _declined(self, row: Iterable[int]) -> list[int]:
         return [at for at in row if self._choices[at].is_often_declined]
 
@@ -136,7 +139,7 @@ class _Crossing:
 
         A choice that is often declined is never the third, since it would hide what the backend does with the pair.
         """
-        alone = self._alone()
+        alone = [at for at, choice in enumerate(self._choices) if choice.is_paired and self.case((at,))]
         # A rank may fit only together with a dimension, and the other way round.
         usable = [at for at, choice in enumerate(self._choices) if at in alone or choice.factor == "rank"]
         pairs = list(itertools.combinations(usable, 2))
@@ -164,14 +167,3 @@ class _Crossing:
         gains = {row: len(missing.intersection(self._met(row))) for row in rows}
         helpful = sorted((row for row in rows if gains[row]), key=lambda row: -gains[row])
         return next((row for row in helpful if self.case(row)), pair)
-
-    def singles_together(self) -> Iterator[Case]:
-        """Yield calls in which each paired choice is made once, two at a time where they fit."""
-        left = self._alone()
-        while left:
-            first = left.pop(0)
-            partners = [] if self._declined([first]) else [at for at in reversed(left) if not self._declined([at])]
-            second = next((at for at in partners if self.case((first, at))), None)
-            if second is not None:
-                left.remove(second)
-            yield from filter(None, [self.case((first,) if second is None else (first, second))])
