@@ -1,5 +1,6 @@
 """Programs as they are called: with keyword arguments, and through several methods that share weights and state."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -65,6 +66,29 @@ def _attending(*methods: str) -> Subject:
     return Subject(Attender(), [arguments[method]() for method in methods], methods=methods)
 
 
+class Tally(nn.Module):
+    """The buffer starts with the bytes of the bias, and a serializer stores equal bytes once."""
+
+    total: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(_WIDTH), requires_grad=False)
+        self.register_buffer("total", torch.zeros(_WIDTH))
+
+    def count(self, x: Tensor) -> Tensor:
+        self.total.copy_(self.total + x + self.bias)
+        return x.tanh()
+
+    def scale(self, x: Tensor) -> Tensor:
+        self.total.copy_(self.total * x)
+        return self.total + x
+
+
+def _tallying() -> Subject:
+    return Subject(Tally(), [(_draw(_WIDTH),), (_draw(_WIDTH),)], methods=["count", "scale"])
+
+
 class Autoencoder(nn.Module):
     """Both methods use the one weight."""
 
@@ -87,7 +111,7 @@ def _autoencoding(dynamic: bool) -> Subject:
     return Subject(module, samples, methods=["encode", "decode"] * 2, dynamic_shapes=shapes)
 
 
-def _case(case_id: str, build: partial[Subject], ops: str, tags: str = "") -> Case:
+def _case(case_id: str, build: Callable[[], Subject], ops: str, tags: str = "") -> Case:
     return Case(case_id, build, ops=tuple(ops.split()), tags=frozenset(tags.split()), smoke=case_id in SMOKE)
 
 
@@ -101,5 +125,6 @@ second_prompt = _case(
     "methods[second_prompt]", partial(_attending, "prefill", "decode", "prefill", "decode"), _ATTENTION, "methods state"
 )
 only_read = _case("methods[state_only_read]", partial(_attending, "prefill", "look_up"), _ATTENTION, "methods state")
+like_a_weight = _case("methods[state_like_a_weight]", _tallying, "add mul tanh copy", "methods state")
 encoder_decoder = _case("methods[encoder_decoder]", partial(_autoencoding, False), _CODING, "methods shared")
 dynamic_coding = _case("methods[dynamic_batch]", partial(_autoencoding, True), _CODING, "methods shared dynamic")

@@ -73,6 +73,8 @@ class HelperTracer:
 
     def _is_helper(self, frame: FrameType, caller: CodeType) -> bool:
         code = frame.f_code
+        if code.co_name == "__del__":  # the garbage collector runs it, in the midst of any code
+            return False
         called_by_owner = caller.co_filename == self._file
         is_inherited = code.co_varnames[:1] == ("self",) and frame.f_locals.get("self") is self._owner
         if not is_inherited:
