@@ -44,6 +44,14 @@ def test_every_two_choices_meet(declared, operator, factors):
             assert any(choices.issuperset(pair) for choices in made), pair
 
 
+def test_a_call_that_leaves_its_output_unwritten_is_never_made(declared):
+    """torch takes any number as the mode. Workers that each went by their own garbage would collect other cases."""
+    ids = {case.id for case in calls_of("grid_sampler", declared)}
+    assert {f"grid_sample[2x3x4x7+interpolation_mode={mode}]" for mode in (1, 2)} <= ids
+    assert ids.isdisjoint(f"grid_sample[2x3x4x7+interpolation_mode={mode}]" for mode in (-100, -1, 3, 100))
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
 def test_an_id_says_what_is_called(declared):
     subject = call_with_id("var[2x3x4x5+rank3+unbiased=False+keepdim=True]", declared).build()
     [x] = subject.samples[0]

@@ -118,6 +118,7 @@ def _aside() -> Iterator[None]:
     """Around a try of a call. It prints no warning, leaves the random numbers alone, and compiles no convolution.
 
     It also keeps to one thread. On a busy machine, threads that wait for each other take a hundred times as long.
+    New tensors start as NaN, so a kernel that leaves its output unwritten gives the same answer in every process.
     """
     with (
         warnings.catch_warnings(action="ignore"),
@@ -127,6 +128,8 @@ def _aside() -> Iterator[None]:
     ):
         afterwards.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
+        afterwards.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+        torch.set_deterministic_debug_mode("warn")
         torch.default_generator.manual_seed(0)
         yield
 
