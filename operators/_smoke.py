@@ -120,6 +120,7 @@ _LABELS = {
     "quantized_after": "max_pool2d",
     "returned_and_read": "linear_clamp_cat",
     # Programs
+    "default_config": "network",
     "keywords": "out_of_order",
     "methods": "prefill_decode",
     "written_input": "linear",

@@ -1,4 +1,4 @@
-"""Programs as they are called: with keyword arguments, and through several methods that share weights and state."""
+"""Programs as users lower and call them: with no config, with keyword arguments, and through several methods."""
 
 from collections.abc import Callable
 from functools import partial
@@ -111,6 +111,12 @@ def _autoencoding(dynamic: bool) -> Subject:
     return Subject(module, samples, methods=["encode", "decode"] * 2, dynamic_shapes=shapes)
 
 
+def _with_checked_ir() -> Subject:
+    """A user who passes no config has the IR checked, in the backend's passes too. Every other case turns that off."""
+    layers = nn.Conv2d(3, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(24, 5)
+    return Subject(nn.Sequential(*layers), [(_draw(1, 3, 6, 8),) for _ in range(2)], checks_ir=True)
+
+
 def _case(case_id: str, build: Callable[[], Subject], ops: str, tags: str = "") -> Case:
     return Case(case_id, build, ops=tuple(ops.split()), tags=frozenset(tags.split()), smoke=case_id in SMOKE)
 
@@ -118,6 +124,7 @@ def _case(case_id: str, build: Callable[[], Subject], ops: str, tags: str = "") 
 _ATTENTION, _CODING = "linear matmul softmax copy", "linear relu matmul sigmoid"
 keywords = _case("keywords[out_of_order]", partial(_keywords, False), "linear mul sub")
 dynamic_keywords = _case("keywords[dynamic_batch]", partial(_keywords, True), "linear mul sub", "dynamic")
+checked_ir = _case("default_config[network]", _with_checked_ir, "conv2d convolution relu max_pool2d linear", "chain")
 prefill_decode = _case(
     "methods[prefill_decode]", partial(_attending, "prefill", "decode", "decode"), _ATTENTION, "methods state"
 )

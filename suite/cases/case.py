@@ -49,6 +49,7 @@ class Subject:
     better: Mapping[str, Direction] = field(default_factory=dict)  # which way each of the score's figures improves
     methods: Sequence[str] = ()
     strict: bool = False  # for a module whose documented export is the strict one
+    checks_ir: bool = False  # lower with ExecuTorch's default `EdgeCompileConfig`, unless the flow has its own
     float_model: torch.nn.Module | None = None
     require: Sequence[str] = ()  # of a right program: "accuracy>=0.95"
 

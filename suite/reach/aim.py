@@ -30,7 +30,7 @@ _SYNONYMS = {
     "fp16": "float16", "half": "float16", "bf16": "bfloat16", "long": "int64", "nhwc": "last", "order": "last",
     "symint": "dynamic", "sym": "dynamic", "concat": "cat", "concatenate": "cat", "param": "constant",
     "static": "constant", "contiguous": "transposed", "inplace": "place",
-    "output": "returned", "outputs": "returned", "users": "returned",
+    "output": "returned", "outputs": "returned", "users": "returned", "scalar": "rank0", "persistent": "unsaved",
 }  # fmt: skip
 
 

@@ -19,6 +19,7 @@ class Site(NamedTuple):
 
     results: Callable[..., list[Tensor]]  # takes values for the first so many data operands
     inputs: Sequence[Tensor]  # the data operands
+    others: Sequence[Tensor]  # the other tensors, such as weights
     part: Any  # the layer or tensor that the context asked for
 
     @property
@@ -99,10 +100,19 @@ def _also(result: Tensor, other: Callable[[Tensor], Tensor]) -> tuple[Tensor, Te
     return result, other(result)
 
 
+def _through_the_cpu(value: Tensor) -> Tensor:
+    """Return a number that comes from an operator that few backends take."""
+    return torch.atan2(value * value, value.abs() + 1).mean()
+
+
 def _across_the_cpu(site: Site) -> Tensor:
-    """Make the call twice, with an operator between that few backends take. So two delegates share its weights."""
-    first = site.call()
-    return site.call(site.x + torch.atan2(first * first, first.abs() + 1).mean())
+    """Make the call twice, so that two delegates share its weights."""
+    return site.call(site.x + _through_the_cpu(site.call()))
+
+
+def _weight_read_elsewhere(site: Site) -> Tensor:
+    """A second delegate reads the weight as it is. The call's own may have laid it out anew."""
+    return site.others[0] * _through_the_cpu(site.call())
 
 
 def _in_cond(site: Site) -> Any:
@@ -142,6 +152,7 @@ CONTEXTS = {
     "then_slice": Context("slice", lambda site: site.call()[..., 1:]),
     "then_cat": Context("cat", lambda site: torch.cat([site.call(), site.part], -1), _input_like_result),
     "across_the_cpu": Context("atan2 mul abs mean add", _across_the_cpu),
+    "weight_read_elsewhere": Context("atan2 mul abs mean", _weight_read_elsewhere),
     "second_result": Context("", lambda site: site.results()[1]),
     "in_cond": Context("cond", _in_cond, lambda first, result: tensor(4)),
 }
@@ -184,4 +195,5 @@ def _run(
         filled_args, filled_kwargs = pytree.tree_map_only(_Hole, lambda hole: values[hole.position], (args, kwargs))
         return pytree.tree_leaves(function(*filled_args, **filled_kwargs))
 
-    return CONTEXTS[name].model(Site(results, inputs, part))
+    others = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    return CONTEXTS[name].model(Site(results, inputs, others, part))

@@ -4,6 +4,7 @@ import dataclasses
 import re
 from typing import Any
 
+from executorch.exir import EdgeCompileConfig
 from executorch.exir.error import InternalError
 from executorch.runtime import Runtime
 
@@ -29,6 +30,8 @@ def lower_with(trial: Trial, partitioner: Any) -> None:
 
 def _lower(trial: Trial, **given: Any) -> None:
     flow = trial.flow
+    if trial.subject.checks_ir and not flow.compile_config:
+        given["compile_config"] = EdgeCompileConfig()
     try:
         edge = flow.call_step("lower", program=trial.to_lower, workdir=trial.workdir, **given)
     finally:
