@@ -22,6 +22,7 @@ ZERO_OUTPUT = "zero_output"  # the tag of a case whose right answer is all zeros
 GENERATED = "generated"  # the tag of a case that nobody declared: a generated network or call
 CAME_QUANTIZED = "came_quantized"  # the tag that a case gets if its module has dequantize nodes
 STRETCH = "stretch"  # the tag of a case that is a few layers of a deep model
+MOST_NAMES = 2  # of one operator, as conv2d and convolution. A case with more `ops` is about several
 
 
 class Unavailable(Exception):

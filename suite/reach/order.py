@@ -13,13 +13,13 @@ from dataclasses import dataclass
 
 import numpy
 
-from etsuite.cases.case import split_id
+from etsuite.cases.case import MOST_NAMES, split_id
 from etsuite.reach.aim import Aim, words_of
 from etsuite.reports.results.record import FAILING
 
 _FADING = 0.3  # of a feature's worth, each time that a case has it
 _WORD_FADING = 0.9  # the same for a word of the edit. Many, such as `first` or `tensor`, are in an id by chance
-_HALF_AFTER = 12  # cases of an operator, its next one is worth half as much
+_HALF_AFTER = 12  # cases of a topic, its next one is worth half as much
 _CHOICE_WORTH = 2.5  # of a generated call's choice, where any other feature has 1
 _OF_ITS_START = 0.25  # the share that a generated call has in the nearness of the case that it starts from
 _ALMOST_ALONE = 3.0  # is added for a case that alone runs an edited line, and for the calls that start from it
@@ -78,13 +78,14 @@ def most_telling_first(prospects: Sequence[Prospect], aim: Aim) -> list[str]:
     operators = [max(prospect.ops, key=aim.weight_of, default="") for prospect in prospects]
     pairs = list(zip(prospects, operators, strict=True))
     worth = numpy.array([_weight(*pair, aim) for pair in pairs])
-    features = [_features(*pair) for pair in pairs]
+    topics = _topics(prospects, operators)
+    features = [_features(*pair) for pair in zip(prospects, topics, strict=True)]
     shares = numpy.array([len(own) ** -0.5 for own in features])
     novelty = _Fading(features, _FADING)
     words = _Fading([_shared_words(*pair, aim) for pair in pairs], _WORD_FADING)
-    of_operator = _positions([[operator] for operator in operators])
+    of_topic = _positions([[topic] for topic in topics])
 
-    taken = dict.fromkeys(of_operator, 0)
+    taken = dict.fromkeys(of_topic, 0)
     order = []
     for _ in prospects:
         scores = worth * (0.1 + novelty.sums * shares) * (1 + numpy.minimum(2.0, words.sums))
@@ -92,10 +93,21 @@ def most_telling_first(prospects: Sequence[Prospect], aim: Aim) -> list[str]:
         order.append(prospects[best].id)
         novelty.take(best)
         words.take(best)
-        count = taken[operators[best]] = taken[operators[best]] + 1
-        worth[of_operator[operators[best]]] *= (_HALF_AFTER + count - 1) / (_HALF_AFTER + count)
+        count = taken[topics[best]] = taken[topics[best]] + 1
+        worth[of_topic[topics[best]]] *= (_HALF_AFTER + count - 1) / (_HALF_AFTER + count)
         worth[best] = -numpy.inf
     return order
+
+
+def _topics(prospects: Sequence[Prospect], operators: Sequence[str]) -> list[str]:
+    """Return what each case counts as a try of: its main operator, as a rule.
+
+    The variants of a case of several operators count against that case. Or else they would use up one operator's turns.
+    """
+    of_several = {prospect.id for prospect in prospects if len(prospect.ops) > MOST_NAMES}
+    starts = (split_id(prospect.id) for prospect in prospects)
+    pairs = zip(starts, operators, strict=True)
+    return [start if choices and start in of_several else operator for (start, choices), operator in pairs]
 
 
 def _weight(prospect: Prospect, operator: str, aim: Aim) -> float:
@@ -131,8 +143,8 @@ def _shared_words(prospect: Prospect, operator: str, aim: Aim) -> dict[Hashable,
     return {word: weight for word, weight in weights.items() if weight}
 
 
-def _features(prospect: Prospect, operator: str) -> dict[Hashable, float]:
-    """Return what a case shows: its operators, and for the main one its declaration, its choices and their pairs."""
+def _features(prospect: Prospect, topic: str) -> dict[Hashable, float]:
+    """Return what a case shows: its operators, and for its topic its declaration, its choices and their pairs."""
     start, choices = split_id(prospect.id)
     stem, _, label = start.removesuffix("]").partition("[")
     made: list[Hashable] = [_Choice(choice, owner) for choice in choices for owner in (start, "")]
@@ -141,7 +153,7 @@ def _features(prospect: Prospect, operator: str) -> dict[Hashable, float]:
     if not choices:  # someone wrote it for a reason of its own
         choices = [*re.split(r"-(?=[A-Za-z])", label), prospect.id]
     own = [stem, *prospect.ops, *choices, *itertools.combinations(choices, 2), *sorted(prospect.tags)]
-    features = [*prospect.ops, *made, *((operator, feature) for feature in own)]
+    features = [*prospect.ops, *made, *((topic, feature) for feature in own)]
     return {feature: _CHOICE_WORTH if isinstance(feature, _Choice) else 1.0 for feature in features}
 
 

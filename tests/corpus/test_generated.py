@@ -59,6 +59,13 @@ def test_an_id_says_what_is_called(declared):
     torch.testing.assert_close(subject.module(x), (x - x.mean(1, True)).square().mean(1, True))
 
 
+def test_a_weight_is_read_by_its_call_and_by_another_operator(declared):
+    subject = call_with_id("conv2d[2x4x7x8+weight_read_elsewhere]", declared).build()
+    graph = torch.export.export(subject.module, subject.samples[0]).graph
+    readers = [{str(user.target) for user in node.users} for node in graph.find_nodes(op="placeholder")]
+    assert {"aten.conv2d.default", "aten.mul.Tensor"} in readers
+
+
 def test_an_operator_that_takes_no_floats_has_calls(declared):
     assert "any[whole+twice]" in {case.id for case in calls_of("any", declared)}
 

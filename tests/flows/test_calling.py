@@ -10,8 +10,10 @@ import torch
 
 from etsuite import CommandRunner, Subject
 from etsuite.cases.given import given_subject
+from etsuite.flows.xnnpack import xnnpack_flow
 from etsuite.operators import calling
 from etsuite.pipeline.job import DEFAULT_STAGES
+from etsuite.steps.lowering import lower_program
 
 RUN_PTE = str(Path(__file__).parents[2] / "examples" / "run_pte.py")
 
@@ -24,6 +26,19 @@ def test_keywords_reach_the_program_by_name(run, flow):
 
     result = run(flow, build)
     assert (result.verdict, result.shapes[0]) == ("pass", [[3, 8], [3, 5], [3, 5]]), result.message
+
+
+def test_only_the_default_config_case_has_its_ir_checked(run):
+    """A backend pass that leaves invalid IR fails every user who passes no config."""
+
+    def lower(program, partitioner, compile_config):
+        if compile_config and compile_config._check_ir_validity:
+            raise RuntimeError("the IR is checked")
+        return lower_program(program, partitioner)
+
+    flow = xnnpack_flow("checked", steps={"lower": lower})
+    assert "the IR is checked" in run(flow, calling.checked_ir.build).message
+    assert run(flow, calling.keywords.build).verdict == "pass"
 
 
 def test_a_hugging_face_output_needs_no_wrapper(run):

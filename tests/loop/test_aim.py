@@ -71,6 +71,16 @@ def test_an_edit_that_speaks_of_a_dtype_puts_the_other_dtypes_first():
     assert most_telling_first(prospects, aim_of("node.pad()", "node.pad(node.dtype)"))[0] == "gelu[half]"
 
 
+def test_the_variants_of_a_case_of_several_operators_use_up_no_turns_of_one():
+    several = ("asin", "acos", "atan")
+    prospects = [Prospect("dense[x]", several), *(Prospect(f"dense[x+choice{at}]", several) for at in range(40))]
+    prospects += [Prospect(f"{op}[form{at}]", (op,)) for op in ("asin", "acos") for at in range(20)]
+    aim = Aim()
+    aim.cases["dense[x]"] = 1.0
+    own = [case_id[:4] for case_id in most_telling_first(prospects, aim) if not case_id.startswith("dense")]
+    assert own[:10].count("asin") >= 4
+
+
 def test_a_declined_case_goes_first_only_after_an_edit_to_the_partitioner():
     prospects = [Prospect("gelu[a]", ("gelu",), verdict="pass"), Prospect("gelu[b]", ("gelu",), verdict="unsupported")]
     for file, first in (("npu/rewrite.py", "gelu[a]"), ("npu/partition/rules.py", "gelu[b]")):

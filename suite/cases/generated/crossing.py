@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from etsuite.cases.calls import Call
-from etsuite.cases.case import GENERATED, Case, split_id
+from etsuite.cases.case import GENERATED, MOST_NAMES, Case, split_id
 from etsuite.cases.generated.aten_call import as_aten_call, declared_call, live_output, name_of
 from etsuite.cases.generated.choices import Choice, chosen, offered
 
@@ -15,7 +15,6 @@ Row = tuple[int, ...]  # positions among the choices, in the order in which they
 
 _ORDINARY_TAGS = frozenset({"scalar", "constant", "size1", "unbatched"})  # a case with any other has made a choice
 _DTYPE_TAGS = frozenset({"bool", "int32", "int64"})  # some overloads are declared with no other
-_MOST_NAMES = 2  # of one operator, as conv2d and convolution. A case with more is about several
 _RELATIVES = 10  # declared cases that lend their arguments to single choices
 _MAX_STARTS = 8  # declared cases of one operator, each with other operands
 
@@ -95,7 +94,7 @@ def random_call(declared: Sequence[Case], number: int) -> Case:
 
 def _aten_calls(operator: str, declared: Iterable[Case], most: int | None, last: Container[str]) -> dict[Case, Call]:
     """Return the cases that are one ATen call, the plainest first."""
-    plain = [case for case in declared if len(case.ops) <= _MOST_NAMES and case.tags <= _ORDINARY_TAGS | _DTYPE_TAGS]
+    plain = [case for case in declared if len(case.ops) <= MOST_NAMES and case.tags <= _ORDINARY_TAGS | _DTYPE_TAGS]
     plain.sort(key=lambda case: (not case.tags <= _ORDINARY_TAGS, not case.id.startswith(f"{operator}[")))
     plain.sort(key=lambda case: case.id in last)
     calls = {case: as_aten_call(case) for case in plain[:most]}
