@@ -38,7 +38,7 @@ class Update:
     unchanged: int = 0
     pruned: int = 0
     removed: list[Entry] = field(default_factory=list)  # none of their cases is so any more
-    unmatched: list[Entry] = field(default_factory=list)  # the runs hold none of their cases
+    unmatched: list[Entry] = field(default_factory=list)  # the runs neither hold nor left out any of their cases
     not_pruned: list[str] = field(default_factory=list)  # why pruning was asked for and not done
 
 
@@ -75,7 +75,11 @@ def record_expectations(
     files = [ExpectationsFile(path) for path in flows_of]  # a malformed file stops us before any is written
     non_delegating = frozenset(flow for run in runs for flow in run.info.non_delegating)
     policy = Policy(figures, thresholds or Thresholds(), non_delegating)
-    return [_update(file, flows_of[file.path], found, runs_on if prune else {}, policy) for file in files]
+    updates = [_update(file, flows_of[file.path], found, runs_on if prune else {}, policy) for file in files]
+    left_out = {case for run in runs for case in run.info.deselected}
+    for update in updates:
+        update.unmatched = [entry for entry in update.unmatched if left_out.isdisjoint(entry.ids)]
+    return updates
 
 
 def _file_of(flow: str, out: Path) -> Path:

@@ -77,7 +77,7 @@ def test_a_case_of_several_operators_gets_other_operands_and_neighbours(declared
 
 def test_every_context_fits_an_ordinary_call(declared):
     made = {split_id(case.id)[1][0] for case in single_choices(declared["add[2x3x4x5]"])}
-    assert CONTEXTS.keys() - made == {"second_result"}
+    assert CONTEXTS.keys() - made == {"second_result", "weight_read_elsewhere"}  # it has one result, and no weight
 
 
 @pytest.mark.parametrize(

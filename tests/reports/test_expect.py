@@ -111,6 +111,12 @@ def test_a_fix_in_one_version_leaves_the_other_alone(result, store, file):
     assert '"gelu[a]",  # the worst one' in file.read_text()
 
 
+def test_an_entry_whose_case_was_left_out_is_not_reported(result, store, file):
+    record_expectations([store([result("a", "error"), result("b", "crash"), result("c")])], file)
+    (update,) = record_expectations([store([result("c")], deselected=["a"])], file)
+    assert [entry.verdict for entry in update.unmatched] == ["crash"]
+
+
 def test_an_entry_that_is_wholly_fixed_goes_and_is_reported(result, store, file, cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "300")
     file.write_text(BY_HAND)
