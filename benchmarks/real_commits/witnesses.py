@@ -213,6 +213,56 @@ def fix_7b375fe7f3():
     return model, (torch.randn(1, 2, 7),)
 
 
+def fix_2553b85d8e():
+    return nn.Softmax(-1), (torch.randn(3, 4),)
+
+
+def fix_275adeee8e():
+    return Model(lambda scale, x: x * scale, nn.Parameter(torch.tensor(3.0))), (torch.randn(3, 4),)
+
+
+def fix_28c95480ef():
+    return Model(lambda rows, x: x[rows], nn.Buffer(torch.tensor([2, 0]))), (torch.randn(3, 4),)
+
+
+def fix_29797d41e1():
+    return Model(lambda offset, x: x + offset, torch.randn(3, 4)), (torch.randn(3, 4),)
+
+
+def fix_36a1952c50():
+    return Model(lambda x: x % 1), (torch.arange(-40, 40) + 0.8,)
+
+
+def fix_4014597d79():
+    model = Model(lambda x, mask: x.masked_fill(mask, torch.finfo(torch.float32).min).softmax(1))
+    return model, (10 * torch.eye(4), torch.ones(4, 4).triu(1).bool())
+
+
+def fix_42932cef0d():
+    return Model(lambda x: x * x), (torch.randn(3, 4),)
+
+
+def fix_44d24fa8b4():
+    return Model(lambda x: x.mean((3, 4))), (torch.randn(2, 3, 2, 4, 4),)
+
+
+def fix_4732749679():
+    return nn.Conv2d(2, 3, 3, stride=2), (torch.randn(1, 2, 6, 6),)
+
+
+def fix_495eec768a():
+    return Model(torch.maximum), (-200 * torch.rand(3, 4), torch.rand(3, 4))
+
+
+def fix_4f47cc9ce7():
+    return Model(lambda x: x.repeat(2, 1, 2, 1)), (torch.randn(2, 3, 4),)
+
+
+def fix_51befeecf7():
+    model = Model(lambda x, mask: x.masked_fill(mask, -torch.inf).softmax(1))
+    return model, (torch.ones(4, 4), torch.ones(4, 4).triu(1).bool())
+
+
 def backend_of(flow):
     """Import a flow's backend, and return its partitioner and its quantizer, which is None for a float flow."""
     if flow.startswith("xnnpack"):
