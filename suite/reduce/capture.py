@@ -21,7 +21,7 @@ from etsuite.sketch.graph import Branch, Constant, Named, Ref, Sketch, Step, Val
 
 _RESERVED = {*keyword.kwlist, *dir(builtins), *dir(torch.nn.Module()), "self", "aten", "torch", "operator", "math"}
 _RESERVED |= {"inf", "nan"}
-SKETCH, SAMPLES = "reduce.sketch", "reduce.samples"  # the names of the attachments
+SKETCH, SAMPLES, CHECKS_IR = "reduce.sketch", "reduce.samples", "reduce.checks_ir"  # the names of the attachments
 
 
 def send_sketch(trial: Trial) -> None:
@@ -45,6 +45,7 @@ def send_sketch(trial: Trial) -> None:
 
     whole = as_one_call(trial.subject)
     calibration = named(whole.calibration) if trial.flow.quantize else []
+    trial.attach(CHECKS_IR, trial.subject.checks_ir)
     trial.attach(SKETCH, Sketch(steps, outputs, constants, named(whole.samples), calibration))
 
 

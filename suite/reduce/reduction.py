@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from etsuite.explain.culprit.find import find_culprit
 from etsuite.explain.explanation import Explanation
 from etsuite.flow.definition import TestFlow
 from etsuite.pipeline.job import DEFAULT_STAGES, REWRITTEN_OUTPUTS, Job, Listener, StageList
-from etsuite.reduce.capture import SAMPLES, SKETCH, send_samples, send_sketch
+from etsuite.reduce.capture import CHECKS_IR, SAMPLES, SKETCH, send_samples, send_sketch
 from etsuite.reduce.check import OUTPUTS, check_source, send_outputs
 from etsuite.reduce.script import Script, ScriptWriter
 from etsuite.reduce.search import NotFaithful, Search
@@ -110,7 +111,8 @@ class Reducer:
         traced: Mapping[str, Mapping[Path, str]] | None = None,
     ) -> None:
         """`tick` and `traced` are for its pool, which the caller may use for jobs of its own."""
-        self._flow, self._timeout, self._say, self._callers_tick = flow, timeout, say, tick
+        self._given_flow, self._timeout, self._say, self._callers_tick = flow, timeout, say, tick
+        self._flow = flow  # as it lowers the case that was last captured
         self.pool = Pool([flow], Settings(rerun=False, timeout=timeout, traced=traced), self._tick)
         self._deadline: float | None = None
         self._attempts = 0
@@ -185,7 +187,7 @@ class Reducer:
         """Run a case that fails, and return its result and its model as plain data."""
         stages = (*DEFAULT_STAGES[:2], (_CAPTURE, send_sketch), *DEFAULT_STAGES[2:])
         listener = Listener()
-        result = self.pool.run_once(Job(case, self._flow, seed, stages), listener=listener)
+        result = self.pool.run_once(Job(case, self._given_flow, seed, stages), listener=listener)
         outcome = _outcome(result)
         if result.stage == _CAPTURE:
             raise NotReduced(f"No faithful script can be written: {first_line(result.message)}")
@@ -198,6 +200,9 @@ class Reducer:
         sketch: Sketch = listener.attachments[SKETCH]
         if not sketch.is_valid():
             raise NotReduced("No faithful script can be written: the exported graph does not run as plain ATen calls.")
+        self._flow = self._given_flow
+        if listener.attachments[CHECKS_IR] and not self._flow.compile_config:
+            self._flow = replace(self._flow, compile_config=_default_config)
         self._say(outcome)
         self._say(_size(sketch))
         return result, sketch
@@ -239,6 +244,12 @@ class Reducer:
         if OUTPUTS not in heard:
             raise NotReduced(f"No faithful script can be written: the failure comes and goes ({result.verdict} now).")
         return check_source(heard[OUTPUTS], search.result, heard.get(REWRITTEN_OUTPUTS))
+
+
+def _default_config() -> Any:
+    from executorch.exir import EdgeCompileConfig
+
+    return EdgeCompileConfig()
 
 
 def _outcome(result: Result) -> str:

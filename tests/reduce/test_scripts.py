@@ -6,7 +6,9 @@ import runpy
 from contextlib import closing
 
 import pytest
+import torch
 
+from etsuite import Case, Subject
 from etsuite.cases.catalogue import built_in_cases
 from etsuite.reduce.reduction import Reducer
 from etsuite.reduce.verify import verify
@@ -85,3 +87,20 @@ def test_a_script_takes_a_tuple_of_partitioners_and_passes_once_the_fault_is_gon
     path.write_text(script.text.replace("(XnnpackPartitioner(),)", "()"))
     runpy.run_path(str(path), run_name="__main__")
     assert capsys.readouterr().out.endswith("The failure is gone.\n")
+
+
+def test_a_failure_that_needs_the_check_of_the_ir_is_reduced_with_that_check(registry, tmp_path):
+    def build():
+        class Hypotenuse(torch.nn.Module):  # the edge dialect has no such operator
+            def forward(self, x):
+                return torch.hypot(x.relu(), x)
+
+        return Subject(Hypotenuse(), [(torch.randn(2, 3),)], checks_ir=True)
+
+    flow = dataclasses.replace(registry.flows["portable"], preload=None)
+    with closing(Reducer(flow, say=lambda _: None)) as reducer:
+        reduction = reducer.reduce(Case("checked", build), explain=False)
+    assert [step.target for step in reduction.sketch.operators] == ["aten.hypot.default"]
+    reduction.write_script(path := tmp_path / "repro.py")
+    with pytest.raises(Exception, match="not in Core ATen opset"):
+        runpy.run_path(str(path), run_name="__main__")
