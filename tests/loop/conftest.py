@@ -1,6 +1,8 @@
 import os
+import signal
 import subprocess
 import sysconfig
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,8 @@ def etsuite():
             text=True,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            # A shell starts its background jobs with SIGINT ignored, and their children inherit that.
+            preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_DFL),
         )
 
     return start
