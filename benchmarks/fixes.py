@@ -140,22 +140,32 @@ def try_on_cases(copy: Path, fixes: Sequence[Fix]) -> bool:
     return all(proved)
 
 
-def breaks_no_smoke_case(copy: Path, flow: str, faults: Sequence[str]) -> bool:
+def run_command_with(copy: Path, flow: str, faults: Sequence[str], *options: str) -> list[Result]:
     with applied(copy, edits_of(faults)), tempfile.TemporaryDirectory() as folder:
-        command = ["etsuite", "run", "--flow", flow, "--et-no-rerun", "--et-report-dir", "run"]
+        command = ["etsuite", "run", "--flow", flow, "--et-no-rerun", "--et-report-dir", "run", *options]
         path = os.pathsep.join(filter(None, [str(copy), os.environ.get("PYTHONPATH")]))
         env = {**os.environ, "PYTHONPATH": path, "ETSUITE_RECOGNISE_SECONDS": "0"}
         subprocess.run(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, check=False)
-        results = load_run(Path(folder, "run")).results
+        return load_run(Path(folder, "run")).results
+
+
+def cured_in(results: Sequence[Result]) -> list[Result]:
+    return [result for result in results if result.baseline in FAILING and result.verdict not in FAILING]
+
+
+def breaks_no_smoke_case(copy: Path, flow: str, faults: Sequence[str]) -> bool:
+    results = run_command_with(copy, flow, faults)
     broken = [result for result in results if result.verdict in FAILING and result.baseline not in FAILING]
     lost = [result for result in results if result.losses and result.verdict not in FAILING and not result.fixed]
-    cured = [result for result in results if result.baseline in FAILING and result.verdict not in FAILING]
+    cured = cured_in(results)
     print(f"{flow} with {len(faults)} fixes: {len(results)} smoke cases, {len(cured)} cured, {len(broken)} broken")
     for result in broken:
         print(f"    BROKEN {outcome(result)}")
     for result in lost:
         print(f"    {result.case} is still right, but: {', '.join(result.losses)}")
-    return not broken and bool(cured)  # with nothing cured, the fixes may not have been imported
+    if not cured:  # some case must be, or the fixes may not have been imported
+        cured = cured_in(run_command_with(copy, flow, faults, "--et-case", recorded_cases(faults[0], flow)[0]))
+    return not broken and bool(cured)
 
 
 def try_on_smoke(copy: Path, fixes: Sequence[Fix]) -> bool:
