@@ -75,11 +75,8 @@ def record_expectations(
     files = [ExpectationsFile(path) for path in flows_of]  # a malformed file stops us before any is written
     non_delegating = frozenset(flow for run in runs for flow in run.info.non_delegating)
     policy = Policy(figures, thresholds or Thresholds(), non_delegating)
-    updates = [_update(file, flows_of[file.path], found, runs_on if prune else {}, policy) for file in files]
     left_out = {case for run in runs for case in run.info.deselected}
-    for update in updates:
-        update.unmatched = [entry for entry in update.unmatched if left_out.isdisjoint(entry.ids)]
-    return updates
+    return [_update(file, flows_of[file.path], found, left_out, runs_on if prune else {}, policy) for file in files]
 
 
 def _file_of(flow: str, out: Path) -> Path:
@@ -93,6 +90,7 @@ def _update(
     file: ExpectationsFile,
     flows: set[str],
     found: dict[_Setting, dict[Key, Result]],
+    left_out: set[str],
     prune_by: dict[Version, list[Run]],
     policy: Policy,
 ) -> Update:
@@ -100,6 +98,8 @@ def _update(
     before = list(file.entries)
     keys = {setting: {(flow.casefold(), case) for flow, case in held} for setting, held in found.items()}
     for entry in before:
+        if not left_out.isdisjoint(entry.ids):
+            continue
         runs = [held for (version, kind), held in keys.items() if entry.holds_for(version) and entry.holds_on(kind)]
         named = any((entry.flow.casefold(), case) in held for held in runs for case in entry.ids)
         if runs and not named and not (entry.globs and any(entry.covers(*key) for held in runs for key in held)):

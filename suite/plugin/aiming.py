@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from etsuite.cases.case import Case, split_id
+from etsuite.cases.case import MOST_NAMES, Case, split_id
 from etsuite.operator_facts import short_op
 from etsuite.plugin.messages import Shared
 from etsuite.plugin.planning import MODEL_COST
@@ -71,7 +71,7 @@ class Knowledge:
         """Return the time of each operator's quickest case, among those that are about little else."""
         quickest: dict[str, float] = {}
         for case_id, ops in self.about.items():
-            if len(ops) <= 2 and self.seconds.get(case_id) and self.verdict_of(case_id) == "pass":
+            if len(ops) <= MOST_NAMES and self.seconds.get(case_id) and self.verdict_of(case_id) == "pass":
                 for op in map(short_op, ops):
                     quickest[op] = min(quickest.get(op, math.inf), self.seconds[case_id])
         return quickest
