@@ -75,8 +75,20 @@ def record_expectations(
     files = [ExpectationsFile(path) for path in flows_of]  # a malformed file stops us before any is written
     non_delegating = frozenset(flow for run in runs for flow in run.info.non_delegating)
     policy = Policy(figures, thresholds or Thresholds(), non_delegating)
-    left_out = {case for run in runs for case in run.info.deselected}
+    left_out = _LeftOut(runs)
     return [_update(file, flows_of[file.path], found, left_out, runs_on if prune else {}, policy) for file in files]
+
+
+class _LeftOut:
+    """The cases that exist, and that runs left out on purpose."""
+
+    def __init__(self, runs: Iterable[Run]) -> None:
+        deselected = {case for run in runs for case in run.info.deselected}
+        self.ids = {case for case in deselected if not case.endswith("*")}
+        self._families = tuple(family.removesuffix("*") for family in deselected - self.ids)
+
+    def __contains__(self, case: str) -> bool:
+        return case in self.ids or case.startswith(self._families)
 
 
 def _file_of(flow: str, out: Path) -> Path:
@@ -90,7 +102,7 @@ def _update(
     file: ExpectationsFile,
     flows: set[str],
     found: dict[_Setting, dict[Key, Result]],
-    left_out: set[str],
+    left_out: _LeftOut,
     prune_by: dict[Version, list[Run]],
     policy: Policy,
 ) -> Update:
@@ -98,7 +110,7 @@ def _update(
     before = list(file.entries)
     keys = {setting: {(flow.casefold(), case) for flow, case in held} for setting, held in found.items()}
     for entry in before:
-        if not left_out.isdisjoint(entry.ids):
+        if any(case in left_out for case in entry.ids):
             continue
         runs = [held for (version, kind), held in keys.items() if entry.holds_for(version) and entry.holds_on(kind)]
         named = any((entry.flow.casefold(), case) in held for held in runs for case in entry.ids)
@@ -137,13 +149,12 @@ class _Pruning:
     def gone(self, cases: Iterable[str]) -> set[str]:
         """Those of the cases that the runs neither hold nor left out on purpose."""
         held = {result.case for run in self._own for result in run.results if result.flow == self.flow}
-        deselected = {case for run in self._own for case in run.info.deselected}
-        families = tuple(case.removesuffix("*") for case in deselected if case.endswith("*"))
+        left_out = _LeftOut(self._own)
         # A run can collect a user's tests ("file.py::test") and no declared case, or the reverse, unasked.
-        collected = {"::" in case for case in held | deselected if not case.endswith("*")}
+        collected = {"::" in case for case in held | left_out.ids}
 
         def may_exist(case: str) -> bool:
-            if case in held or case in deselected or case.startswith(families) or ("::" in case) not in collected:
+            if case in held or case in left_out or ("::" in case) not in collected:
                 return True
             # A test's later calls, "id#2", are reached only if the test runs to its end, which no result shows.
             test, _, call = case.rpartition("#")

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from etsuite.cli.stored import diff_stored
-from etsuite.reports.render.diff import conclusion
+from etsuite.reports.render.diff import conclusion, headline
 
 FOUR_TAKEN = {"delegated_ops": {"add": 4}}
 
@@ -96,3 +96,15 @@ def test_only_the_packages_that_matter_are_listed_unless_verbose(result, store, 
     brief, whole = (cli("diff", old.folder, new.folder, *flags).stdout for flags in ([], ["-v"]))
     assert ["npu-sdk", "1.5.1", "1.6.0"] in [line.split() for line in brief.splitlines()]
     assert ("jinja2" in brief, "1 other difference" in brief, "jinja2" in whole) == (False, True, True)
+
+
+def test_the_headline_names_the_versions_of_a_new_compiler(result, store):
+    old, new = (
+        store(
+            [result("softmax", verdict)],
+            packages={"executorch": "1.6.0", "ethos-u-vela": version, "jinja2": version},
+            backend_tools=["ethos-u-vela"],
+        )
+        for verdict, version in [("pass", "5.2.0"), ("mismatch", "5.1.0")]
+    )
+    assert headline(diff_stored(old, new)) == "1 newly failing, 1 cause, ethos-u-vela 5.2.0 to 5.1.0"

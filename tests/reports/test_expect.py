@@ -112,8 +112,9 @@ def test_a_fix_in_one_version_leaves_the_other_alone(result, store, file):
 
 
 def test_an_entry_whose_case_was_left_out_is_not_reported(result, store, file):
-    record_expectations([store([result("a", "error"), result("b", "crash"), result("c")])], file)
-    (update,) = record_expectations([store([result("c")], deselected=["a"])], file)
+    failing = [result("a", "error"), result("b", "crash"), result("opinfo.add[0]", "mismatch")]
+    record_expectations([store([*failing, result("c")])], file)
+    (update,) = record_expectations([store([result("c")], deselected=["a", "opinfo.*"])], file)
     assert [entry.verdict for entry in update.unmatched] == ["crash"]
 
 
