@@ -22,7 +22,15 @@ from etsuite.evaluator.replay import Outputs
 from etsuite.oracle.finding import Finding, figures, pooled, rms, snr_db, special_values, worst_figures, wrong_elements
 from etsuite.oracle.float_runs import Wanted, judge_with_fewest_runs
 from etsuite.oracle.floats import limit_for, typical
-from etsuite.oracle.quantized import Samples, is_one_operator, judge_agreement, judge_chain, judge_loss, judge_parts
+from etsuite.oracle.quantized import (
+    Samples,
+    is_one_operator,
+    judge_agreement,
+    judge_chain,
+    judge_loss,
+    judge_parts,
+    step_of,
+)
 from etsuite.oracle.quantized_reference import QuantizedReference
 from etsuite.oracle.reference import Reference
 from etsuite.oracle.rounding import without_jumps
@@ -258,7 +266,7 @@ class Oracle:
         """Judge a dequantized output: by the bounds derived for its chain where there are any, else by fixed ones."""
         assert self._quantized
         lineage, params = self._quantized.lineage[output], self._quantized.params[output]
-        step = params.scale if params else None
+        step = step_of(graph, params.scale) if params else None
         by_fixed_bounds = judge_agreement(got, graph, self._without_noise(samples, output), lineage, step)
 
         can_derive = self._quantized.has_fixed_scales and self.dtype == torch.float32

@@ -1,7 +1,7 @@
 """The two questions about a quantized output: does it match its graph, and is that graph still the float model?
 
 Each function takes one output over all samples: `actual` from the backend, `graph` from the quantized graph in
-eager mode, and `model` from the float model. A `step` is the output's scale, if that is a constant.
+eager mode, and `model` from the float model. A `step` comes from `step_of`, if the output's scale is a constant.
 """
 
 import dataclasses
@@ -33,6 +33,14 @@ _LEAST_SHARE = 2.0**-7
 DB_PER_BIT = 1.25  # the floor, for each bit of the narrowest type
 _AGREEING_BOOLEANS = 0.75  # the floor for a boolean output, as a share of its elements
 _SMALLEST_PART = 3  # elements: fewer can all be near zero by chance
+
+
+def step_of(graph: Samples, scale: float) -> float:
+    """Return the distance between two values that an output can have. Float16 cannot hold every step of 16 bits."""
+    [values] = pooled(graph)
+    largest = float(values.abs().max()) if values.numel() else 0.0
+    spacing = torch.finfo(graph[0].dtype).eps * 2.0 ** math.floor(math.log2(max(largest, _TINY)))
+    return max(scale, spacing)
 
 
 def is_one_operator(lineage: Lineage, step: float | None) -> bool:

@@ -70,6 +70,20 @@ def test_16_bit_activations_are_held_to_16_bits(run, registry):
     assert run(dataclasses.replace(flow, runner=Rounding()), "add").verdict == "mismatch"
 
 
+def test_a_float16_output_is_held_to_the_steps_that_it_can_have(run, registry):
+    class TooLarge(ArmRunner):
+        def run(self, trial, samples):
+            return [[value * 1.005 for value in row] for row in super().run(trial, samples)]
+
+    def build():
+        return torch.nn.Conv2d(4, 6, 3).half(), (torch.randn(1, 4, 8, 8).half(),)
+
+    flow = registry.flows["arm_tosa_int_a16w8"]
+    result = run(flow, build)
+    assert result.verdict == "pass", result.message
+    assert run(dataclasses.replace(flow, runner=TooLarge()), build).verdict in ("imprecise", "mismatch")
+
+
 def test_u65_keeps_its_activations_in_dram(run):
     result = run("arm_ethos_u65", "conv")
     assert (result.verdict, result.metrics["vela_dram_bytes"] > 0) == ("pass", True)
