@@ -10,10 +10,8 @@ import dataclasses
 import hashlib
 import os
 import pickle
-import signal
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -24,10 +22,11 @@ from etsuite.flow.registry import Registry
 from etsuite.flows.arm import ethos_u
 from etsuite.flows.arm.reference_model import execute_tosa
 from etsuite.flows.arm.runner import ArmRunner, target_of
-from etsuite.flows.arm.vela.compiling import read_output
+from etsuite.flows.arm.vela.compiling import compile_graph
 from etsuite.steps.delegate_models import in_memory_order
 
 _FLOW, _FOLDER = "ETSUITE_BENCHMARK_FLOW", "ETSUITE_BENCHMARK_FOLDER"
+SECONDS = 120  # for one compilation
 _SYSTEMS = {"u55": "Ethos_U55_High_End_Embedded", "u65": "Ethos_U65_High_End", "u85": "Ethos_U85_SYS_DRAM_Mid"}
 
 
@@ -49,6 +48,18 @@ class Setting(NamedTuple):
 
     def __str__(self):
         return f"{self.npu}-{self.macs} {self.memory_mode} {self.arena_kb} KiB"
+
+    @property
+    def flags(self):
+        values = {
+            "accelerator-config": f"ethos-{self.npu}-{self.macs}",
+            "config": "Arm/vela.ini",
+            "system-config": _SYSTEMS[self.npu],
+            "memory-mode": self.memory_mode,
+            "arena-cache-size": 1024 * self.arena_kb,
+            "output-format": "raw",
+        }
+        return [f"--{name}={value}" for name, value in values.items()]
 
     @property
     def fast_scratch_size(self):
@@ -85,32 +96,9 @@ def programs_in(folder):
 
 
 def compiled(program, setting):
-    """Return Vela's blob, or None if it gives none. Vela runs in a fork, since it may crash."""
-    from ethosu.vela import vela
-
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "in.tosa").write_bytes(program.graph)
-        flags = {
-            "accelerator-config": f"ethos-{setting.npu}-{setting.macs}",
-            "config": "Arm/vela.ini",
-            "system-config": _SYSTEMS[setting.npu],
-            "memory-mode": setting.memory_mode,
-            "arena-cache-size": 1024 * setting.arena_kb,
-            "output-format": "raw",
-            "output-dir": folder,
-        }
-        child = os.fork()
-        if not child:
-            try:
-                for stream in (1, 2):
-                    os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-                signal.alarm(120)
-                vela.main([*(f"--{name}={value}" for name, value in flags.items()), f"{folder}/in.tosa"])
-            finally:
-                os._exit(0)
-        os.waitpid(child, 0)
-        output = Path(folder, "in_vela.npz")
-        return read_output(output) if output.exists() else None
+    """Return Vela's blob, or None if it gives none."""
+    made = compile_graph(program.graph, setting.flags, SECONDS)
+    return made.blob if made else None
 
 
 class Keeping(ArmRunner):
