@@ -96,7 +96,16 @@ compiled = forms(
         f"{_CONV1D} sigmoid pad", lambda x, conv: F.pad(conv(x).sigmoid(), (1, 1, 1, 1)), tensor(1, 7, 4), _line
     ),
     grouped_conv3d=graph(_CONV3D, layer(nn.Conv3d, 8, 4, 1, (3, 1, 1), groups=2), tensor(1, 8, 8, 7, 2)),
+    depthwise_conv3d=graph(_CONV3D, layer(nn.Conv3d, 3, 3, 1, groups=3), tensor(1, 3, 2, 2, 6)),
     slice_amax=graph("slice amax", lambda x: x[:, :10].amax(1, keepdim=True), tensor(2, 50)),
     slice_mm=graph("slice mm", lambda x, y: torch.mm(x[:, 6:], y), tensor(1, 10), tensor(4, 4)),
+    slice_sum=graph("slice sum", lambda x: x[..., :5].sum(3, keepdim=True), tensor(1, 6, 7, 12)),
+    cat_minimum=graph(
+        "cat minimum",
+        lambda x, y, z: torch.minimum(torch.cat([x, y], 1), z),
+        tensor(2, 1, 3),
+        tensor(2, 4, 3),
+        tensor(2, 5, 3, values=between(-7, 7)),
+    ),
     strided_multiplier=graph(_CONV1D, layer(nn.Conv1d, 5, 10, 3, 3, 1, groups=5), tensor(1, 5, 9)),
 )

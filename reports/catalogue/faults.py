@@ -22,7 +22,7 @@ SEVERITIES = {  # the most serious first
     "wrong": "Silent wrong numbers on ordinary inputs",
     "fails": "Failures on ordinary inputs",
     "exotic": "Exotic inputs",
-    "limit": "The limits of int8",
+    "limit": "The limits of quantization",
 }
 # What a fault can take beside its operators. `recognise.twins` has a way to remove each of them from a graph.
 TRIGGERS = {
